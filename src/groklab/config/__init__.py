@@ -1,0 +1,1 @@
+"""Frozen, validated configs, their presets, and key=value overrides."""

@@ -1,0 +1,22 @@
+"""The failures that groklab explains in one message."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class GroklabError(Exception):
+    """A failure with a known cause, such as a damaged file or a broken lock. Exit code 1."""
+
+
+class InputError(GroklabError, ValueError):
+    """Bad input, found before anything was trained or changed. Exit code 2."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one if any is near."""
+    choices = list(known)
+    text = str(name).lower()
+    same_ending = [choice for choice in choices if choice.endswith("." + text.split(".")[-1])]
+    nearest = same_ending or get_close_matches(text, choices, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")

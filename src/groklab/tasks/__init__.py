@@ -1,0 +1,1 @@
+"""Task tables and their seeded splits."""

@@ -1,0 +1,53 @@
+"""A task is a table: a row of operand tokens, and the class that they lead to."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groklab.config.randomness import Stream, random_state
+
+Integers = NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Table:
+    operands: Integers  # [rows, positions], tokens from 0
+    labels: Integers  # [rows], classes from 0
+    tokens: int
+    classes: int
+
+    @classmethod
+    def of(cls, operands: Integers, targets: Integers) -> Self:
+        """The classes are the distinct targets, in ascending order."""
+        distinct, labels = np.unique(targets, return_inverse=True)
+        return cls(
+            operands.astype(np.int32),
+            labels.astype(np.int32),
+            int(operands.max()) + 1,
+            len(distinct),
+        )
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
+
+    @property
+    def positions(self) -> int:
+        return int(self.operands.shape[1])
+
+    def split(self, train_fraction: float, seed: int) -> tuple[Integers, Integers]:
+        """Row numbers for training and testing. A larger fraction only adds training rows."""
+        order = random_state(Stream.SPLIT, seed).permutation(self.rows)
+        size = training_rows(self.rows, train_fraction)
+        return np.sort(order[:size]), np.sort(order[size:])
+
+
+def training_rows(rows: int, train_fraction: float) -> int:
+    return math.floor(rows * train_fraction + 1e-9)  # 0.29 * 100 is just under 29 in binary
+
+
+def all_operands(tokens: int, positions: int) -> Integers:
+    return np.indices((tokens,) * positions).reshape(positions, -1).T
