@@ -1,0 +1,1 @@
+"""Config in, trace out. Only the modules that train import JAX."""

@@ -1,0 +1,94 @@
+"""Implementation checks that a user can run on their own machine and config."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from groklab.config.schema import Config
+from groklab.engine.architecture import Architecture
+from groklab.engine.initial import initial_weights
+from groklab.engine.kernels import chosen_kernel
+from groklab.engine.loop import rows_of
+from groklab.engine.objective import Objective
+from groklab.engine.optimisers import Optimiser, rates_of
+from groklab.tasks.build import build_table
+
+COORDINATES = 240
+ROWS = 64
+NUDGE = 1e-6
+DECAY_STEPS = 1000
+TOLERANCES = {"float32": 1e-4, "float64": 1e-6}
+
+
+class Check(NamedTuple):
+    name: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance  # false for NaN
+
+
+def run_checks(config: Config) -> list[Check]:
+    with jax.enable_x64(True):
+        return [*_gradient_checks(config), *(_decay_check(config, dtype) for dtype in TOLERANCES)]
+
+
+def _gradient_checks(config: Config) -> list[Check]:
+    """The worst error over sampled coordinates, relative to the largest of their slopes."""
+    table = build_table(config.task)
+    model = Architecture.of(config, table)
+    objective = Objective.of(config, model, chosen_kernel())
+    weights = initial_weights(config, model)
+    random = np.random.RandomState(config.seed)
+    chosen = random.permutation(table.rows)[:ROWS]
+    coordinates = [
+        (name, random.randint(array.size))
+        for name, array in weights.items()
+        for _ in range(math.ceil(COORDINATES / len(weights)))
+    ]
+    plain_score = jax.jit(replace(objective, kernel=None).score)
+    rows = rows_of(table, chosen, "float64")
+
+    def loss_at(name: str, index: int, nudge: float) -> float:
+        moved = weights[name].copy()
+        moved.flat[index] += nudge
+        return float(plain_score(weights | {name: moved}, rows).loss)
+
+    slopes = np.array([loss_at(*at, NUDGE) - loss_at(*at, -NUDGE) for at in coordinates]) / (
+        2 * NUDGE
+    )
+    checks = []
+    for dtype, tolerance in TOLERANCES.items():
+        cast = {name: array.astype(dtype) for name, array in weights.items()}
+        _, gradient = jax.jit(objective.score_and_gradient)(cast, rows_of(table, chosen, dtype))
+        found = np.array([np.asarray(gradient[name]).flat[index] for name, index in coordinates])
+        error = float(np.abs(found - slopes).max() / np.abs(slopes).max())
+        name = f"{dtype} gradient against float64 finite differences ({len(slopes)} coordinates)"
+        checks.append(Check(name, error, tolerance))
+    return checks
+
+
+def _decay_check(config: Config, dtype: str) -> Check:
+    """AdamW on a weight of 1 whose gradient is zero."""
+    settings = config.optimizer.model_copy(update={"name": "adamw", "warmup": 0})
+    transform = Optimiser.of(settings).transform(rates_of(settings, dtype))
+    start = {"weight": jnp.ones((1, 1), dtype)}
+
+    def step(state: Any, _: None) -> tuple[Any, Array]:
+        weights, moments = state
+        updates, moments = transform.update(optax.tree.zeros_like(weights), moments, weights)
+        weights = optax.apply_updates(weights, updates)
+        return (weights, moments), weights["weight"][0, 0]
+
+    _, found = jax.lax.scan(step, (start, transform.init(start)), length=DECAY_STEPS)
+    expected = (1 - settings.lr * settings.weight_decay) ** np.arange(1, DECAY_STEPS + 1)
+    error = float(np.abs(found - expected).max())
+    return Check(f"{dtype} decay against (1 − lr·decay)^t", error, TOLERANCES[dtype])

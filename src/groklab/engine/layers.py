@@ -1,0 +1,32 @@
+"""The pieces that the models share."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Weights = dict[str, Array]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "square": jnp.square,
+}
+
+
+def bias_of(weights: Weights, name: str) -> Array:
+    matrix = weights[f"{name}.weight"]
+    return weights.get(f"{name}.bias", jnp.zeros(matrix.shape[1], matrix.dtype))
+
+
+def dense(weights: Weights, name: str, x: Array) -> Array:
+    return x @ weights[f"{name}.weight"] + bias_of(weights, name)
+
+
+def layer_norm(weights: Weights, name: str, x: Array) -> Array:
+    centred = x - x.mean(axis=-1, keepdims=True)
+    variance = jnp.square(centred).mean(axis=-1, keepdims=True)
+    normalised = centred * jax.lax.rsqrt(variance + 1e-5)
+    return normalised * weights[f"{name}.gain"] + weights[f"{name}.offset"]

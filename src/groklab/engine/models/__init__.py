@@ -1,0 +1,1 @@
+"""The models as pure JAX functions, each with its fold."""

@@ -1,0 +1,22 @@
+"""What trained a run."""
+
+import platform
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+NUMERICS_VERSION = 1
+"""Raised only by a fix that changes what is trained. Reusing a run from before it warns."""
+
+
+@cache
+def provenance(kernel: str | None) -> dict[str, Any]:
+    return {
+        "groklab": version("groklab"),
+        "numerics": NUMERICS_VERSION,
+        "engine": "native" if kernel else "jax",
+        "kernel": kernel,
+        "device": f"cpu ({platform.machine()})",
+        "python": platform.python_version(),
+        "libraries": {name: version(name) for name in ("jax", "jaxlib", "optax", "numpy")},
+    }

@@ -1,0 +1,1 @@
+"""The run record, the milestones read off its trace, and the store."""

@@ -1,0 +1,54 @@
+"""A cell is the runs that differ only in their seeds."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from groklab.config.keys import Settings
+from groklab.runs.run import Run
+
+SEED_KEYS = ("seed", "split_seed")
+AVERAGED = ("t_mem", "t_gen", "w_0", "w_mem", "w_peak", "w_gen")
+
+Cell = tuple[Settings, list[Run]]
+
+
+def varying_keys(runs: Sequence[Run]) -> list[str]:
+    """The keys, seeds aside, that take more than one value. A key that a run lacks has none."""
+    values: dict[str, set[Any]] = defaultdict(set)
+    for run in runs:
+        for key, value in run._settings.items():
+            values[key].add(value)
+    return [key for key, seen in values.items() if len(seen) > 1 and key not in SEED_KEYS]
+
+
+def sort_key(values: Iterable[Any]) -> list[tuple[float, str]]:
+    """Orders values of mixed types: numbers first, then the rest as text."""
+    return [(v, "") if isinstance(v, int | float) else (float("inf"), str(v)) for v in values]
+
+
+def group_into_cells(runs: Sequence[Run]) -> list[Cell]:
+    """Each cell's values of the varying keys, with its runs, in order of those values."""
+    keys = varying_keys(runs)
+    groups: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[tuple(run._settings.get(key) for key in keys)].append(run)
+    return [(dict(zip(keys, v, strict=True)), groups[v]) for v in sorted(groups, key=sort_key)]
+
+
+def summarise_cell(runs: Sequence[Run]) -> dict[str, Any]:
+    """Counts by outcome, and each milestone's mean and spread over the runs that reached it."""
+    statuses = Counter(run.status for run in runs)
+    summary: dict[str, Any] = {
+        "runs": len(runs),
+        "generalised": statuses["generalised"],
+        "censored": statuses["memorised"] + statuses["underfit"],
+        "diverged": statuses["diverged"],
+        "crashed": statuses["crashed"],
+    }
+    for name in AVERAGED:
+        reached = [value for run in runs if (value := getattr(run, name)) is not None]
+        summary[name] = statistics.fmean(reached) if reached else None
+        summary[f"{name}_sd"] = statistics.stdev(reached) if len(reached) > 1 else None
+    return summary

@@ -1,0 +1,108 @@
+"""Several runs, with filters and tables over them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args, overload
+
+from groklab.config.keys import KEYS
+from groklab.config.overrides import Override, parse_pairs
+from groklab.errors import unknown
+from groklab.runs.cells import group_into_cells, summarise_cell
+from groklab.runs.export import export_table
+from groklab.runs.outcome import Status
+from groklab.runs.run import RUN_FIELDS, Run
+from groklab.runs.trace import TRACE_KEYS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SUMMARY_FIELDS = [name for name in RUN_FIELDS if name not in ("id", "config", "provenance")]
+
+
+def value_of(run: Run, key: str) -> Any:
+    """A config key, or a field such as `status` or `t_gen`."""
+    return getattr(run, key) if key in _SUMMARY_FIELDS else run._settings.get(key)
+
+
+def _comparable(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _is_among(value: Any, wanted: Sequence[Any]) -> bool:
+    if isinstance(wanted, range):  # `in` would walk a long range unless given an int
+        return isinstance(value, int | float) and value == int(value) and int(value) in wanted
+    return any(_comparable(value) == _comparable(choice) for choice in wanted)
+
+
+class Runs(Sequence[Run]):
+    """A list of runs that turns into DataFrames."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._runs = list(runs)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    @overload
+    def __getitem__(self, index: int) -> Run: ...
+    @overload
+    def __getitem__(self, index: slice) -> Runs: ...
+    def __getitem__(self, index: int | slice) -> Run | Runs:
+        return Runs(self._runs[index]) if isinstance(index, slice) else self._runs[index]
+
+    def where(self, *filters: Override) -> Runs:
+        """The runs that match every filter, such as "status=generalised" or {"seed": [0, 1]}."""
+        wanted = parse_pairs(filters)
+        for key in wanted.keys() - {*KEYS, *_SUMMARY_FIELDS}:
+            raise unknown("key", key, [*KEYS, *_SUMMARY_FIELDS])
+        for status in wanted.get("status", ()):
+            if _comparable(status) not in get_args(Status):
+                raise unknown("status", status, get_args(Status))
+        return Runs(
+            run
+            for run in self._runs
+            if all(_is_among(value_of(run, key), values) for key, values in wanted.items())
+        )
+
+    def with_thresholds(self, mem: float | None = None, gen: float | None = None) -> Runs:
+        """The same runs, with their milestones read off the traces again."""
+        return Runs(run.with_thresholds(mem, gen) for run in self._runs)
+
+    def table(self) -> pd.DataFrame:
+        """A row per run: its id, outcome and config keys."""
+        import pandas as pd
+
+        present = {key for run in self._runs for key in run._settings}
+        keys = [*_SUMMARY_FIELDS, *(key for key in KEYS if key in present)]
+        rows = [[run.id, *(value_of(run, key) for key in keys)] for run in self._runs]
+        return pd.DataFrame(rows, columns=["id", *keys])
+
+    def cells(self) -> pd.DataFrame:
+        """A row per group of runs that differ only in their seeds."""
+        import pandas as pd
+
+        return pd.DataFrame(keys | summarise_cell(runs) for keys, runs in group_into_cells(self))
+
+    def traces(self) -> pd.DataFrame:
+        """A row per logged step of every run, with the run's id."""
+        import pandas as pd
+
+        traces = [run.trace.assign(id=run.id) for run in self._runs if run.status != "crashed"]
+        columns = ["id", *TRACE_KEYS]
+        return (
+            pd.concat(traces, ignore_index=True)[columns]
+            if traces
+            else pd.DataFrame(columns=columns)
+        )
+
+    def export(self, path: str | Path, *, traces: bool = False) -> None:
+        """Write `table()` or `traces()` to a .csv, .json or .parquet file."""
+        export_table(self.traces if traces else self.table, Path(path))
+
+    def __repr__(self) -> str:
+        return f"<Runs: {len(self)}>"
+
+    def _repr_html_(self) -> str:
+        return self.cells().to_html(max_rows=60)

@@ -1,0 +1,47 @@
+"""Writes a table as CSV, JSON or Parquet."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from groklab.files import check_output_path, write_atomically
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def _never_a_formula(value: Any) -> Any:
+    """Spreadsheets run text that starts with one of these characters, unless a quote leads."""
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky else value
+
+
+def _csv(table: pd.DataFrame) -> str:
+    text = table.select_dtypes(exclude=["number", "bool"]).columns
+    return table.assign(**{c: table[c].map(_never_a_formula) for c in text}).to_csv(index=False)
+
+
+def _json(table: pd.DataFrame) -> str:
+    # DataFrame.to_json rounds to 15 decimal places, which wipes out small losses.
+    return json.dumps(table.astype(object).where(table.notna(), None).to_dict("records"))
+
+
+def _parquet(table: pd.DataFrame) -> bytes:
+    # A column has one type, and keys such as train.batch_size hold a word or a number.
+    mixed = [c for c in table.select_dtypes("object") if table[c].dropna().map(type).nunique() > 1]
+    return table.astype(dict.fromkeys(mixed, "string")).to_parquet(index=False)
+
+
+_WRITERS: dict[str, Callable[[pd.DataFrame], str | bytes]] = {
+    ".csv": _csv,
+    ".json": _json,
+    ".parquet": _parquet,
+}
+
+
+def export_table(build: Callable[[], pd.DataFrame], path: Path) -> None:
+    suffix = check_output_path(path, _WRITERS)
+    write_atomically(path, _WRITERS[suffix](build()))

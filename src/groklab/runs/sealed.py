@@ -1,0 +1,33 @@
+"""JSON Lines files whose first line states their format and a checksum of the other lines."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from groklab.errors import GroklabError
+from groklab.files import require_format, write_atomically
+
+
+def checksum(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\n".join(parts)).hexdigest()
+
+
+def write_sealed(path: Path, version: int, documents: Iterable[Any]) -> None:
+    lines = [json.dumps(d, separators=(",", ":"), allow_nan=False).encode() for d in documents]
+    seal = json.dumps({"format": version, "sha256": checksum(lines)}).encode()
+    write_atomically(path, b"\n".join([seal, *lines, b""]))
+
+
+def read_sealed(path: Path, known_version: int) -> list[bytes]:
+    """The lines, checked but not parsed: a listing has no use for the long one with the trace."""
+    try:
+        first, *lines = path.read_bytes().splitlines()
+        seal = json.loads(first)
+        require_format(path, seal["format"], known_version)
+        if seal["sha256"] == checksum(lines):
+            return lines
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise GroklabError(f"{path} is damaged or was edited: it does not match its checksum.")

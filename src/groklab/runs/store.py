@@ -1,0 +1,113 @@
+"""The store: a folder with a file per run. docs/store.md describes the format."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from groklab.config.overrides import Override
+from groklab.errors import GroklabError, InputError
+from groklab.files import NewerFormatError
+from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.collection import Runs
+from groklab.runs.run import Run
+from groklab.runs.sealed import read_sealed, write_sealed
+from groklab.runs.trace import Trace, trace_from_json, trace_to_json
+
+FORMAT = 1
+DEFAULT_STORE = Path("runs")
+
+_RUN_FILE = re.compile(r"[0-9a-f]{64}\.jsonl")
+
+log = logging.getLogger(__name__)
+
+
+def _read_trace(path: Path) -> Trace:
+    return trace_from_json(json.loads(read_sealed(path, FORMAT)[1]))
+
+
+def read_run(path: Path) -> Run:
+    try:
+        record = json.loads(read_sealed(path, FORMAT)[0])
+        run = Run(**record, _load_trace=partial(_read_trace, path.absolute()))
+    except (ValueError, TypeError, IndexError, OSError) as error:
+        raise GroklabError(f"{path} cannot be read as a run: {error}.") from error
+    if run.id != path.stem:
+        raise GroklabError(f"{path} is damaged: it holds another run, {run.id}.")
+    return run
+
+
+class Store:
+    """A folder of runs. Any number of processes may read and write it at once."""
+
+    def __init__(self, path: str | Path = DEFAULT_STORE) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.is_file():
+            raise InputError(f"The store {self.path} is a file. It must be a folder.")
+
+    def runs(self, *filters: Override) -> Runs:
+        """The runs that match the filters. A file that cannot be read is named and skipped."""
+        return Runs(self._readable_runs()).where(*filters)
+
+    def get(self, id: str) -> Run:
+        """The run whose id starts with `id`."""
+        matches = [path for path in self._files() if path.name.startswith(id.lower())]
+        if not matches:
+            raise InputError(f"No run in {self.path} has an id that starts with {id!r}.")
+        if len(matches) > 1:
+            raise InputError(f"{len(matches)} run ids start with {id!r}. Give more characters.")
+        return read_run(matches[0])
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r})"
+
+    def _files(self) -> list[Path]:
+        return sorted(path for path in self.path.glob("*.jsonl") if _RUN_FILE.fullmatch(path.name))
+
+    def _readable_runs(self) -> Iterator[Run]:
+        for path in self._files():
+            try:
+                yield read_run(path)
+            except GroklabError as error:
+                log.warning("%s Skipping it.", error)
+
+    def _run_path(self, id: str) -> Path:
+        return self.path / f"{id}.jsonl"
+
+    def _checkpoint_path(self, id: str) -> Path:
+        return self.path / "checkpoints" / f"{id}.safetensors"
+
+    def _finished(self, id: str) -> Run | None:
+        """The run, unless it needs training. A damaged file is set aside, not overwritten."""
+        path = self._run_path(id)
+        try:
+            run = read_run(path) if path.exists() else None
+        except NewerFormatError:
+            raise
+        except GroklabError as error:
+            log.warning("%s Moving it to .damaged and training it again.", error)
+            path.replace(path.with_suffix(".damaged"))
+            return None
+        return run if run and run.status != "crashed" else None
+
+    def _checkpoint(self, id: str) -> Checkpoint | None:
+        path = self._checkpoint_path(id)
+        try:
+            return Checkpoint.load(path)
+        except FileNotFoundError:
+            return None
+        except NewerFormatError:
+            raise
+        except GroklabError as error:
+            log.warning("%s Starting that run from step 0.", error)
+            return None
+
+    def _save(self, run: Run) -> Run:
+        """Returns the run as stored, which does not hold its trace in memory."""
+        path = self._run_path(run.id)
+        write_sealed(path, FORMAT, [run.to_dict(), trace_to_json(run._columns)])
+        if run.status != "crashed":
+            self._checkpoint_path(run.id).unlink(missing_ok=True)
+        return read_run(path)
