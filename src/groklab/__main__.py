@@ -1,0 +1,3 @@
+from groklab.cli.main import main
+
+main()

@@ -1,0 +1,131 @@
+"""The functions that `import groklab` offers. Each mirrors a command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from groklab.config.overrides import Override, load_source, parse_overrides
+from groklab.config.presets import DEFAULT_PRESET, PRESETS
+from groklab.config.schema import Config
+from groklab.errors import GroklabError, InputError
+from groklab.report.curves import curves_figure
+from groklab.report.figures import save_figure
+from groklab.report.progress import progress_display
+from groklab.runs.collection import Runs
+from groklab.runs.run import Run
+from groklab.runs.store import DEFAULT_STORE, Store
+from groklab.runs.trace import finite_or_none
+from groklab.sweeps.grid import expand
+from groklab.sweeps.runner import train_missing
+from groklab.tasks.build import family_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+Spec = Override | Path
+"""A preset's name or a TOML file (first, and optional), "key=value", or {key: value}."""
+
+
+def configs_of(specs: Iterable[Spec], *, single: bool = False) -> list[Config]:
+    first, *rest = [*specs] or [DEFAULT_PRESET]
+    if isinstance(first, Mapping) or ("=" in str(first) and not Path(first).is_file()):
+        first, rest = DEFAULT_PRESET, [first, *rest]
+    base = load_source(first)
+    overrides = parse_overrides(str(spec) if isinstance(spec, Path) else spec for spec in rest)
+    for key, values in (base | overrides).items():
+        if single and len(values) > 1:
+            raise InputError(f"{key} has {len(values):,} values. Give one, or use `groklab sweep`.")
+    return expand(base, overrides)
+
+
+def run_configs(
+    configs: list[Config], store: Store | str | Path, jobs: int | None, force: bool, progress: bool
+) -> Runs:
+    store = store if isinstance(store, Store) else Store(store)
+    with progress_display(progress) as observer:
+        return train_missing(configs, store, jobs=jobs, force=force, observer=observer)
+
+
+def train(
+    *specs: Spec,
+    store: Store | str | Path = DEFAULT_STORE,
+    force: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Train one run, or fetch it if the store has it. Raises GroklabError if it crashes.
+
+    Example: train("transformer", {"optimizer.weight_decay": 3}, "seed=1")
+    """
+    (run,) = run_configs(configs_of(specs, single=True), store, None, force, progress)
+    if run.status == "crashed":
+        raise GroklabError(f"Run {run.id} crashed. {run.error}")
+    return run
+
+
+def sweep(
+    *specs: Spec,
+    store: Store | str | Path = DEFAULT_STORE,
+    jobs: int | None = None,
+    force: bool = False,
+    progress: bool = True,
+) -> Runs:
+    """Train every combination that the store lacks, on all cores unless `jobs` says otherwise.
+
+    A run that crashes is returned with that status, and does not stop the others.
+
+    Example: sweep("mlp", {"optimizer.weight_decay": [0.3, 1]}, "seed=0..2")
+    """
+    return run_configs(configs_of(specs), store, jobs, force, progress)
+
+
+def plot(runs: Run | Iterable[Run], path: str | Path | None = None) -> Figure:
+    """Draw accuracy, loss and weight norm, and save them if given a .png, .pdf or .svg path."""
+    figure = curves_figure([runs] if isinstance(runs, Run) else list(runs))
+    if path is not None:
+        save_figure(figure, Path(path))
+    return figure
+
+
+def check_rows(*specs: Spec) -> list[dict[str, Any]]:
+    (config,) = configs_of(specs, single=True)
+    from groklab.engine.checks import run_checks
+
+    return [
+        check._asdict() | {"error": finite_or_none(check.error), "passed": check.passed}
+        for check in run_checks(config)
+    ]
+
+
+def preset_rows() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "description": preset.description,
+            "config": configs_of([name])[0].resolved(),
+        }
+        for name, preset in PRESETS.items()
+    ]
+
+
+def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame(rows)
+
+
+def check(*specs: Spec) -> pd.DataFrame:
+    """Check a config's gradients against finite differences, and its decay against the formula."""
+    return _table(check_rows(*specs))
+
+
+def presets() -> pd.DataFrame:
+    """Each preset's name, description and resolved config."""
+    return _table(preset_rows())
+
+
+def list_tasks() -> pd.DataFrame:
+    """Each task family's name, formula and size keys."""
+    return _table(family_rows())

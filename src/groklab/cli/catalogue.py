@@ -1,0 +1,41 @@
+"""groklab presets and tasks."""
+
+from typer import Typer
+
+from groklab import api
+from groklab.cli.options import AsJson
+from groklab.cli.output import print_json, print_table
+from groklab.config.presets import PRESETS
+from groklab.report.text import TextTable, text_of
+from groklab.tasks.build import family_rows
+
+app = Typer()
+tasks = Typer(no_args_is_help=True)
+app.add_typer(tasks, name="tasks", help="The task families.")
+
+
+@app.command()
+def presets(as_json: AsJson = False) -> None:
+    """List the presets, and how each differs from mlp."""
+    if as_json:
+        return print_json(api.preset_rows())
+    rows = [
+        [
+            name,
+            f"{preset.description}\n"
+            + " ".join(f"{k}={text_of(v)}" for k, v in preset.settings.items())
+            + "\n" * bool(preset.settings),
+        ]
+        for name, preset in PRESETS.items()
+    ]
+    return print_table(TextTable(["preset", "what it is, and its settings"], rows), wrap=True)
+
+
+@tasks.command("list")
+def list_tasks(as_json: AsJson = False) -> None:
+    """List the values of task.name."""
+    if as_json:
+        return print_json(family_rows())
+    rows = [list(row.values()) for row in family_rows()]
+    note = "With task.p, operands run from 0 to p − 1 and the result is taken mod p."
+    return print_table(TextTable(["task.name", "target", "default size"], rows, note), wrap=True)

@@ -1,0 +1,24 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Specs = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[PRESET|FILE.toml] [KEY=VALUE]...",
+        help="A preset (mlp by default) or a TOML file, then overrides such as optimizer.lr=0.003.",
+    ),
+]
+StorePath = Annotated[
+    Path, Option("--store", metavar="DIR", help="The folder that holds the runs.")
+]
+Jobs = Annotated[
+    int | None, Option(metavar="N", help="Worker processes. The default is one per core.")
+]
+Force = Annotated[bool, Option("--force", help="Train again even if the store has the run.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON alone on stdout.")]
+MemThreshold = Annotated[float | None, Option(help="Read t_mem at this training accuracy instead.")]
+GenThreshold = Annotated[float | None, Option(help="Read t_gen at this test accuracy instead.")]

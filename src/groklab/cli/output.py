@@ -1,0 +1,51 @@
+"""Printing. Results go to stdout, and everything else to stderr."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Exit
+
+from groklab.files import pretty_json
+from groklab.report.text import TextTable
+from groklab.runs.run import SHORT_ID, Run
+
+
+def print_json(content: Any) -> None:
+    sys.stdout.write(pretty_json(content))
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def print_table(content: TextTable, *, wrap: bool = False) -> None:
+    """With `wrap`, long text folds to the terminal's width. Otherwise no number is ever cut."""
+    if wrap:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for name in content.header:
+            table.add_column(name, overflow="fold")
+        for row in content.rows:
+            table.add_row(*row)
+        Console(
+            markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120
+        ).print(table)
+    else:
+        widths = [
+            max(map(len, column)) for column in zip(content.header, *content.rows, strict=True)
+        ]
+        for row in (content.header, ["─" * width for width in widths], *content.rows):
+            print("  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True)))
+    if content.note:
+        print(content.note)
+
+
+def exit_if_crashed(runs: Iterable[Run]) -> None:
+    crashed = [run for run in runs if run.status == "crashed"]
+    for run in crashed:
+        tell(f"Run {run.id[:SHORT_ID]} crashed, and is tried again next time. {run.error}")
+    if crashed:
+        raise Exit(1)

@@ -1,0 +1,84 @@
+"""groklab runs and plot."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from groklab import api
+from groklab.cli.options import AsJson, GenThreshold, MemThreshold, StorePath
+from groklab.cli.output import print_json, print_table, tell
+from groklab.errors import InputError
+from groklab.report.text import cell_table, run_description, run_table, text_of
+from groklab.runs.collection import Runs
+from groklab.runs.store import DEFAULT_STORE, Store
+
+app = Typer()
+
+FILTER_HELP = "Filters on config keys or outcomes, such as task.p=31,59 status=generalised."
+
+
+def _select(store: Path, words: list[str], mem: float | None, gen: float | None) -> Runs:
+    """Words with "=" are filters, and the rest are ids."""
+    ids = [word for word in words if "=" not in word]
+    runs = Runs(map(Store(store).get, ids)) if ids else Store(store).runs()
+    if mem is not None or gen is not None:
+        runs = runs.with_thresholds(mem, gen)
+    return runs.where(*(word for word in words if "=" in word))
+
+
+@app.command()
+def runs(
+    words: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]... | show ID", help=FILTER_HELP)
+    ] = None,
+    store: StorePath = DEFAULT_STORE,
+    cells: Annotated[
+        bool, Option("--cells", help="Print means over seeds, as sweep does.")
+    ] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Export to a .csv, .json or .parquet file.")
+    ] = None,
+    traces: Annotated[bool, Option("--traces", help="Export or print the traces too.")] = False,
+    mem_threshold: MemThreshold = None,
+    gen_threshold: GenThreshold = None,
+    as_json: AsJson = False,
+) -> None:
+    """List, filter or export stored runs. `runs show ID` prints one in full."""
+    words = words or []
+    show = words[:1] == ["show"]
+    if show and (len(words) != 2 or "=" in words[1]):
+        raise InputError("`groklab runs show` takes one run id. `groklab runs` lists them.")
+    if traces and not (out or as_json):
+        raise InputError("--traces needs --out FILE or --json.")
+    chosen = _select(store, words[show:], mem_threshold, gen_threshold)
+    if out:
+        chosen.export(out, traces=traces)
+        tell(f"Wrote {len(chosen):,} run(s) to {out}.")
+    if as_json:
+        records = [run.to_dict(trace=show or traces) for run in chosen]
+        print_json(records[0] if show else records)
+    elif show:
+        settings = (f"{key}={text_of(value)}" for key, value in chosen[0]._settings.items())
+        print(run_description(chosen[0]), "", *settings, sep="\n")
+    elif not chosen:
+        tell(f"No {'matching ' if words else ''}runs in {store}.")
+    elif not out:
+        print_table(cell_table(chosen) if cells else run_table(chosen))
+
+
+@app.command()
+def plot(
+    words: Annotated[
+        list[str] | None, Argument(metavar="[ID]... [KEY=VALUE]...", help=FILTER_HELP)
+    ] = None,
+    store: StorePath = DEFAULT_STORE,
+    out: Annotated[Path, Option(metavar="FILE", help="A .png, .pdf or .svg file.")] = Path(
+        "curves.png"
+    ),
+    mem_threshold: MemThreshold = None,
+    gen_threshold: GenThreshold = None,
+) -> None:
+    """Draw the accuracy, loss and weight norm of stored runs."""
+    api.plot(_select(store, words or [], mem_threshold, gen_threshold), out)
+    print(out)

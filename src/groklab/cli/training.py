@@ -1,0 +1,83 @@
+"""groklab train, sweep and check."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option, Typer
+
+from groklab import api
+from groklab.cli.options import AsJson, Force, Jobs, Specs, StorePath
+from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
+from groklab.files import check_output_path
+from groklab.report.curves import MAX_PLOTTED_RUNS
+from groklab.report.figures import FIGURE_SUFFIXES
+from groklab.report.text import TextTable, cell_table, run_description, text_of
+from groklab.runs.store import DEFAULT_STORE
+
+app = Typer()
+
+
+@app.command()
+def train(
+    specs: Specs = None,
+    store: StorePath = DEFAULT_STORE,
+    jobs: Jobs = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train one run, and print its milestones."""
+    (run,) = api.run_configs(api.configs_of(specs or [], single=True), store, jobs, force, True)
+    if as_json:
+        print_json(run.to_dict())
+    elif run.status != "crashed":
+        print(run_description(run))
+    exit_if_crashed([run])
+
+
+@app.command()
+def sweep(
+    specs: Specs = None,
+    store: StorePath = DEFAULT_STORE,
+    jobs: Jobs = None,
+    force: Force = False,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Where the curves go. Without --json, sweep.png in the store."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train every combination of values, such as optimizer.weight_decay=0.3,1 seed=0..2."""
+    if plot:
+        check_output_path(plot, FIGURE_SUFFIXES)
+    runs = api.sweep(*specs or [], store=store, jobs=jobs, force=force)
+    if as_json:
+        print_json([run.to_dict() for run in runs])
+    else:
+        print_table(cell_table(runs))
+    drawable = 0 < sum(run.status != "crashed" for run in runs) <= MAX_PLOTTED_RUNS
+    if plot or (drawable and not as_json):
+        path = plot or store.expanduser() / "sweep.png"
+        api.plot(runs, path)
+        tell(f"Curves: {path}")
+    exit_if_crashed(runs)
+
+
+@app.command()
+def check(specs: Specs = None, as_json: AsJson = False) -> None:
+    """Check gradients against finite differences, and decay against (1 − lr·decay)^t."""
+    checks = api.check_rows(*specs or [])
+    if as_json:
+        print_json(checks)
+    else:
+        rows = [
+            [
+                c["name"],
+                text_of(c["error"]),
+                text_of(c["tolerance"]),
+                "ok" if c["passed"] else "FAILED",
+            ]
+            for c in checks
+        ]
+        print_table(TextTable(["check", "error", "tolerance", "result"], rows), wrap=True)
+    if not all(c["passed"] for c in checks):
+        raise Exit(1)

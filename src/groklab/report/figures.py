@@ -1,0 +1,51 @@
+"""What all figures share: formats, colours and saving."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from groklab.files import check_output_path, write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """A figure that needs no display, and leaves pyplot's global state alone."""
+    from matplotlib.figure import Figure
+
+    class NotebookFigure(Figure):
+        def _repr_png_(self) -> bytes:
+            return figure_bytes(self, "png", dpi=100)
+
+    return NotebookFigure(figsize=(width, height), layout="constrained")
+
+
+def ordered_colours(count: int) -> list[Any]:
+    from matplotlib import colormaps
+
+    return [
+        colormaps["viridis"](0.88 * i / (count - 1) if count > 1 else 0.3) for i in range(count)
+    ]
+
+
+def tidy(axes: Axes, x_label: str, y_label: str) -> None:
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25, linewidth=0.6)
+
+
+def figure_bytes(figure: Figure, format: str, dpi: int = 150) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=format, dpi=dpi)
+    return buffer.getvalue()
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    suffix = check_output_path(path, FIGURE_SUFFIXES)
+    write_atomically(path, figure_bytes(figure, suffix[1:]))

@@ -1,0 +1,56 @@
+"""Shows a sweep's progress on stderr: a live bar in a terminal or notebook, and lines in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import rich.progress
+from rich.console import Console
+
+from groklab.sweeps.progress import Observer, Progress
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def _describe(progress: Progress) -> str:
+    parts = [f"{progress.done}/{progress.total} runs"]
+    if len(progress.active) == 1:
+        at = progress.active[0][1]
+        accuracies = at.trace["train_acc"][-1], at.trace["test_acc"][-1]
+        parts.append("step {:,}, train {:.0%}, test {:.0%}".format(at.step, *accuracies))
+    left = progress.seconds_left()
+    if left:
+        parts.append(
+            f"{'about' if progress.done else 'up to'} {timedelta(seconds=round(left))} left"
+        )
+    return ", ".join(parts)
+
+
+@contextmanager
+def progress_display(enabled: bool = True) -> Iterator[Observer]:
+    console = Console(stderr=True, highlight=False, quiet=not enabled)
+    live = console.is_terminal or console.is_jupyter
+    columns = rich.progress.SpinnerColumn(), rich.progress.BarColumn(20), "{task.description}"
+    bar = rich.progress.Progress(*columns, console=console, transient=True)
+    task = bar.add_task("")
+    last_line: float | None = None
+
+    def show(progress: Progress) -> None:
+        nonlocal last_line
+        if last_line is None:
+            console.print(f"Training {progress.total:,} run(s) on {progress.workers} core(s).")
+            last_line = time.monotonic()
+        if live:
+            bar.start()
+            bar.update(task, total=progress.total, completed=progress.done)
+            bar.update(task, description=_describe(progress))
+        elif time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+            console.print(_describe(progress))
+            last_line = time.monotonic()
+
+    try:
+        yield show
+    finally:
+        if live:
+            bar.stop()

@@ -1,0 +1,1 @@
+"""Grids of configs, and training them on worker processes."""

@@ -1,0 +1,49 @@
+"""Expands the values per key into configs, and refuses a bad one before anything trains."""
+
+import itertools
+import logging
+import math
+from functools import lru_cache
+
+from groklab.config.keys import flatten, to_config
+from groklab.config.overrides import Axes
+from groklab.config.schema import Config, ModelConfig
+from groklab.engine.architecture import Architecture
+from groklab.errors import InputError
+from groklab.tasks.build import checked_size
+from groklab.tasks.families import Size
+
+MAX_RUNS = 250_000
+
+log = logging.getLogger(__name__)
+
+
+@lru_cache(maxsize=1024)
+def _check_model(model: ModelConfig, size: Size) -> None:
+    # No family has more classes than tokens.
+    Architecture.sized(model, size.positions, size.tokens, size.tokens).check_size()
+
+
+def count_runs(axes: Axes) -> int:
+    return math.prod(map(len, axes.values()))
+
+
+def expand(base: Axes, overrides: Axes) -> list[Config]:
+    """Every distinct combination, with the last key varying fastest."""
+    axes = {key: values for key, values in base.items() if key not in overrides} | overrides
+    if count_runs(axes) > MAX_RUNS:
+        sizes = " × ".join(f"{len(v):,} {key}" for key, v in axes.items() if len(v) > 1)
+        raise InputError(
+            f"The grid has {count_runs(axes):,} runs ({sizes}), over the limit of {MAX_RUNS:,}."
+        )
+    configs: dict[str, Config] = {}
+    unused = set(overrides)
+    for values in itertools.product(*axes.values()):
+        config = to_config(dict(zip(axes, values, strict=True)))
+        _check_model(config.model, checked_size(config.task))
+        configs.setdefault(config.id, config)
+        if unused:
+            unused -= flatten(config.resolved()).keys()
+    for key in sorted(unused):
+        log.warning("%s has no effect with this task, model and optimiser, and is ignored.", key)
+    return list(configs.values())
