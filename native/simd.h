@@ -91,8 +91,14 @@ inline Vec<float> exp_negative(Vec<float> x) {
 }
 
 inline Vec<double> exp_negative(Vec<double> x) {
-  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp(x[lane]);
-  return x;
+  constexpr double kRounder = 6755399441055744.0;  // 1.5 * 2^52
+  const Vec<double> shifted = x * 1.4426950408889634 + kRounder;
+  const Vec<double> power = shifted - kRounder;
+  const Vec<double> r = x - power * 0.6931471803691238 - power * 1.9082149292705877e-10;
+  Vec<double> series = splat(1.0);
+  GROKLAB_UNROLL for (int n = 13; n > 0; --n) series = series * (r * (1.0 / n)) + 1.0;
+  const auto two_to_power = (Vec<double>)(((Vec<uint64_t>)shifted + 1023u) << 52);
+  return x < -708.0 ? Vec<double>{} : series * two_to_power;
 }
 
 // Covers [first, end) with strips of kWidth and one narrower strip. `visit` gets the width as a

@@ -16,7 +16,6 @@ from groklab.report.progress import progress_display
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store
-from groklab.runs.trace import finite_or_none
 from groklab.sweeps.grid import expand
 from groklab.sweeps.runner import train_missing
 from groklab.tasks.build import family_rows
@@ -93,10 +92,7 @@ def check_rows(*specs: Spec) -> list[dict[str, Any]]:
     (config,) = configs_of(specs, single=True)
     from groklab.engine.checks import run_checks
 
-    return [
-        check._asdict() | {"error": finite_or_none(check.error), "passed": check.passed}
-        for check in run_checks(config)
-    ]
+    return [check.to_dict() for check in run_checks(config)]
 
 
 def preset_rows() -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     choices = list(known)
     text = str(name).lower()
     same_ending = [choice for choice in choices if choice.endswith("." + text.split(".")[-1])]
-    nearest = same_ending or get_close_matches(text, choices, n=1)
+    completions = [choice for choice in choices if len(text) > 3 and choice.startswith(text)]
+    nearest = same_ending or completions or get_close_matches(text, choices, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")

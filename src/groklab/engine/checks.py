@@ -17,6 +17,7 @@ from groklab.engine.kernels import chosen_kernel
 from groklab.engine.loop import rows_of
 from groklab.engine.objective import Objective
 from groklab.engine.optimisers import Optimiser, rates_of
+from groklab.runs.trace import finite_or_none
 from groklab.tasks.build import build_table
 
 COORDINATES = 240
@@ -31,9 +32,9 @@ class Check(NamedTuple):
     error: float
     tolerance: float
 
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.tolerance  # false for NaN
+    def to_dict(self) -> dict[str, Any]:
+        passed = self.error <= self.tolerance  # false for NaN
+        return self._asdict() | {"error": finite_or_none(self.error), "passed": passed}
 
 
 def run_checks(config: Config) -> list[Check]:

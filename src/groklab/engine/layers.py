@@ -10,7 +10,7 @@ from jax import Array
 Weights = dict[str, Array]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
+    "relu": lambda x: jnp.where(x <= 0, 0, x),  # XLA's maximum can swallow a NaN
     "gelu": partial(jax.nn.gelu, approximate=False),
     "square": jnp.square,
 }

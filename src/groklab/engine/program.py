@@ -1,7 +1,7 @@
 """The two compiled functions of a run: take some steps, and measure."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +56,21 @@ class Program:
 def _compile(program: Program, method: str, tree: Any, shapes: tuple[Any]) -> jax.stages.Compiled:
     in_place = ["state"] if method == "take_steps" else []
     function = jax.jit(getattr(program, method), donate_argnames=in_place)
-    return function.lower(*jax.tree.unflatten(tree, shapes)).compile()
+    return function.lower(*jax.tree.unflatten(tree, shapes)).compile(_compiler_options())
+
+
+@cache
+def _compiler_options() -> dict[str, Any]:
+    """Fused reductions halve a deep transformer's speed. A later XLA may drop the option."""
+    options = {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    }
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 def _select(rows: Rows, batch: Array) -> Rows:

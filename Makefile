@@ -1,0 +1,41 @@
+# Each target sets up .venv as it needs. Choose the interpreter with `make PYTHON=python3.13 ...`.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
+
+# Under glibc's default trimming, PyTorch runs up to twice as slowly.
+FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 \
+	MALLOC_TOP_PAD_=268435456
+
+.PHONY: demo test bench pytorch
+
+demo: .venv/groklab.done
+	$(BIN)/groklab sweep mlp optimizer.weight_decay=0.1,0.2,0.3,0.5,1,2,3 seed=0..2
+
+test: .venv/dev.done
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n auto --maxprocesses 8
+
+bench: pytorch
+	$(FAIR_MALLOC) $(BIN)/python -m bench.speed
+
+# With PyTorch installed, `make test` also follows its optimisers.
+pytorch: .venv/bench.done
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "groklab needs Python 3.11+")'
+	$(PYTHON) -m venv .venv
+
+.venv/groklab.done: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing groklab into .venv"
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/%.done: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing groklab[$*] into .venv"
+	$(INSTALL) -e '.[$*]'
+	@touch $@ .venv/groklab.done

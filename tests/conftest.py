@@ -1,0 +1,17 @@
+import os
+
+from groklab.sweeps.worker import ONE_CORE
+
+# Tests run side by side, and those that train in this process must match the workers.
+os.environ.update(ONE_CORE)
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

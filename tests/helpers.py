@@ -1,0 +1,85 @@
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from groklab.api import configs_of
+from groklab.cli.main import main
+from groklab.engine.provenance import provenance
+from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.run import finished_run
+from groklab.runs.trace import TRACE_KEYS
+
+ROOT = Path(__file__).parent.parent
+TINY = ("task.p=7", "model.width=16", "train.steps=30")
+COMMAND = (sys.executable, "-m", "groklab")
+
+
+def config_of(*specs):
+    (config,) = configs_of(specs)
+    return config
+
+
+def make_trace(steps, **columns):
+    """A trace whose other columns are all 1."""
+    values = dict.fromkeys(TRACE_KEYS, 1.0) | columns
+    trace = {
+        key: np.broadcast_to(v, len(steps)).astype(float).tolist() for key, v in values.items()
+    }
+    return trace | {"step": [int(step) for step in steps]}
+
+
+def make_run(config, trace, lock=None):
+    last = trace["step"][-1]
+    return finished_run(config, Checkpoint(last, last, 1.0, trace, provenance(None), []), lock)
+
+
+def grokking_trace(t_mem=10, t_gen=100, end=200):
+    steps = np.arange(0, end + 1, 10)
+    return make_trace(
+        steps, train_acc=steps >= t_mem, test_acc=steps >= t_gen, weight_norm=50 - steps / end
+    )
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def cli(*arguments):
+    """Runs a command in this process. Warnings go to pytest's caplog."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["groklab", *map(str, arguments)]),
+        mock.patch("signal.signal"),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            return Result(stop.code or 0, out.getvalue(), err.getvalue())
+    raise AssertionError("the command did not exit")
+
+
+def spawn(*arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([*COMMAND, *arguments], text=True, **pipes)
+
+
+def assert_close(found, expected, tolerance):
+    """Relative to the largest expected value. NaN on either side fails."""
+    found, expected = np.asarray(found, float), np.asarray(expected, float)
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).max() <= tolerance * np.abs(expected).max()
