@@ -1,0 +1,75 @@
+"""Arithmetic that users write, such as "t_gen / t_mem". It is parsed and walked, never run."""
+
+import ast
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+from groklab.errors import InputError, unknown
+
+MAX_LENGTH = 500
+
+Lookup = Callable[[str], Any]
+
+
+@dataclass(frozen=True)
+class Language:
+    """What an expression may contain, and what each part means."""
+
+    constant: Callable[[Any], Any]
+    operators: Mapping[type[ast.AST], Callable[..., Any]]
+    functions: Mapping[str, tuple[Collection[int], Callable[..., Any]]]  # with argument counts
+
+    def compile(self, text: str, names: Collection[str]) -> Callable[[Lookup], Any]:
+        """A function from the names' values to the expression's. Anything unknown raises here."""
+        if len(text) > MAX_LENGTH:
+            raise InputError(f"The expression is over the limit of {MAX_LENGTH} characters.")
+        try:
+            return self._compile(ast.parse(" ".join(text.split()), mode="eval").body, names)
+        except (SyntaxError, RecursionError) as error:
+            raise InputError(f"{text!r} is not a valid expression: {error.args[0]}.") from None
+
+    def _compile(self, node: ast.expr, names: Collection[str]) -> Callable[[Lookup], Any]:
+        def apply(function: Callable[..., Any], *nodes: ast.expr) -> Callable[[Lookup], Any]:
+            parts = [self._compile(child, names) for child in nodes]
+            return lambda lookup: function(*(part(lookup) for part in parts))
+
+        def meaning(operator: ast.AST) -> Callable[..., Any]:
+            if type(operator) not in self.operators:
+                raise InputError(f"The operator in {ast.unparse(node)!r} is not allowed.")
+            return self.operators[type(operator)]
+
+        match node:
+            case ast.Constant(value):
+                constant = self.constant(value)
+                return lambda lookup: constant
+            case ast.Name() | ast.Attribute():
+                name = ast.unparse(node).lower()
+                if name not in names:
+                    raise unknown("name", name, names)
+                return lambda lookup: lookup(name)
+            case ast.UnaryOp(operator, operand):
+                return apply(meaning(operator), operand)
+            case ast.BinOp(left, operator, right):
+                return apply(meaning(operator), left, right)
+            case ast.BoolOp(operator, values):
+                combine = meaning(operator)
+                return apply(lambda *parts: reduce(combine, parts), *values)
+            case ast.Compare(left, operators, comparators):
+                tests, both = [meaning(test) for test in operators], meaning(ast.And())
+
+                def chain(*values: Any) -> Any:
+                    pairs = zip(tests, pairwise(values), strict=True)
+                    return reduce(both, (test(*pair) for test, pair in pairs))
+
+                return apply(chain, left, *comparators)
+            case ast.Call(ast.Name(name), arguments, []):
+                if name.lower() not in self.functions:
+                    raise unknown("function", name, self.functions)
+                counts, function = self.functions[name.lower()]
+                if len(arguments) not in counts:
+                    raise InputError(f"{ast.unparse(node)!r} has the wrong number of arguments.")
+                return apply(function, *arguments)
+        raise InputError(f"{ast.unparse(node)!r} is not allowed in an expression.")

@@ -1,0 +1,1 @@
+"""Protocols, locks, hypothesis tests and verdicts."""

@@ -1,0 +1,224 @@
+"""study.toml: a question, the runs that answer it, and the rules that decide."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from groklab.config.keys import KEYS
+from groklab.config.overrides import Axes, parse_overrides, preset_axes
+from groklab.config.presets import DEFAULT_PRESET
+from groklab.config.schema import Config
+from groklab.errors import InputError, unknown
+from groklab.files import read_toml, require_format
+from groklab.runs.cells import AVERAGED
+from groklab.studies.formulas import compile_formula
+from groklab.studies.rules import Rule
+from groklab.studies.statistics import Statistic, Table
+from groklab.sweeps.grid import expand
+
+FORMAT = 1
+
+
+def _unwrapped(text: str) -> str:
+    """Paragraphs without their line breaks, so that rewrapping prose changes no lock."""
+    return "\n\n".join(" ".join(part.split()) for part in re.split(r"\n\s*\n", text.strip()))
+
+
+def _only_config_keys(formula: str) -> str:
+    """Choosing runs by their outcome would drop the inconvenient ones unseen."""
+    try:
+        compile_formula(formula, KEYS)
+    except InputError as error:
+        raise ValueError(f"runs are chosen by config keys only. {error}") from None
+    return " ".join(formula.split())
+
+
+Prose = Annotated[str, AfterValidator(_unwrapped)]
+Required = Annotated[Prose, Field(min_length=1)]
+Names = Annotated[
+    list[str],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    AfterValidator(lambda names: sorted({name.lower() for name in names})),
+    Field(min_length=1),
+]
+Accuracy = Annotated[float, Field(gt=0, le=1)]
+
+
+class Group(Table):
+    """A named grid of runs. In TOML, its config keys stand directly in its table."""
+
+    description: Prose = ""
+    exploratory: bool = False
+    preset: str = DEFAULT_PRESET
+    settings: dict[str, Any] = {}
+    cases: list[dict[str, Any]] = []  # each overrides `settings`; the group is their union
+    published: dict[str, list[float]] = {}  # a figure per cell, shown beside ours
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_settings(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping) or "settings" in table:
+            return table
+        own = {key: value for key, value in table.items() if key in cls.model_fields}
+        return own | {"settings": {key: v for key, v in table.items() if key not in own}}
+
+    @model_validator(mode="after")
+    def _is_valid(self) -> Self:
+        cells = {
+            c.model_copy(update={"seed": 0, "split_seed": 0}).model_dump_json()
+            for c in self.configs
+        }
+        for name, figures in self.published.items():
+            if name not in AVERAGED:
+                raise unknown("published figure", name, AVERAGED)
+            if len(figures) != len(cells):
+                raise ValueError(f"published.{name} needs a figure for each of {len(cells)} cells")
+        return self
+
+    @cached_property
+    def configs(self) -> list[Config]:
+        def grid(case: Axes) -> list[Config]:
+            return expand(preset_axes(self.preset), parse_overrides([self.settings]) | case)
+
+        grids = (grid(parse_overrides([case])) for case in self.cases or [{}])
+        return list({config.id: config for configs in grids for config in configs}.values())
+
+    def registered(self) -> dict[str, Any]:
+        """The group by what it trains, however its settings were spelled."""
+        ids = sorted(config.id for config in self.configs)
+        return self.model_dump(include={"description", "published"}) | {"ids": ids}
+
+
+class Hypothesis(Table):
+    name: Required
+    claim: Required
+    runs: Names
+    where: Annotated[str, AfterValidator(_only_config_keys)] | None = None
+    statistic: Statistic
+    rule: Rule | None = None
+    mem_threshold: Accuracy | None = None
+    gen_threshold: Accuracy | None = None
+    published: Prose = ""
+    exploratory: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_usable_rule(self) -> Self:
+        if self.rule is None and not self.exploratory:
+            raise ValueError("rule is missing. Only an exploratory analysis may go without one")
+        figures = self.statistic.figures
+        if self.rule and self.rule.of and figures and self.rule.of not in figures:
+            raise unknown("figure in rule.of", self.rule.of, figures)
+        return self
+
+
+class Pilot(Table):
+    description: Required
+
+
+class Amendment(Table):
+    date: datetime.date
+    description: Required
+
+
+class Checks(Table):
+    """Asks for `groklab check` to be run with the study, and recorded."""
+
+    preset: str
+    published: Prose = ""
+
+    @model_validator(mode="after")
+    def _preset_exists(self) -> Self:
+        preset_axes(self.preset)
+        return self
+
+
+class Protocol(Table):
+    format: int = FORMAT
+    title: Required
+    question: Required
+    notes: Prose = ""
+    pilots: list[Pilot] = []
+    checks: Checks | None = None
+    runs: dict[str, Group] = Field(min_length=1)
+    hypotheses: list[Hypothesis] = Field(min_length=1)
+    amendments: list[Amendment] = []
+
+    @model_validator(mode="after")
+    def _hypotheses_cover_known_runs(self) -> Self:
+        names = [hypothesis.name for hypothesis in self.hypotheses]
+        for number, hypothesis in enumerate(self.hypotheses, 1):
+            field = f"hypotheses[{number}]"
+            if names.count(hypothesis.name) > 1:
+                raise ValueError(f"{field}.name: {hypothesis.name!r} is used twice")
+            for group in hypothesis.runs:
+                if group not in self.runs:
+                    raise ValueError(f"{field}.runs: {unknown('group', group, self.runs)}")
+                if self.runs[group].exploratory and not hypothesis.exploratory:
+                    raise ValueError(
+                        f"{field}.runs: {group} is exploratory, so it cannot be part of a verdict"
+                    )
+        return self
+
+    def configs(self, *, confirmatory_only: bool = False) -> list[Config]:
+        groups = [g for g in self.runs.values() if not (confirmatory_only and g.exploratory)]
+        return list({config.id: config for group in groups for config in group.configs}.values())
+
+    def registered(self) -> dict[str, Any]:
+        """What a lock holds: all but amendments and exploratory parts.
+
+        Empty values are left out, so a field that a later release adds breaks no earlier lock.
+        """
+        rest = self.model_dump(exclude={"format", "runs", "hypotheses", "amendments"})
+        runs = {name: g.registered() for name, g in self.runs.items() if not g.exploratory}
+        hypotheses = {h.name: h.model_dump() for h in self.hypotheses if not h.exploratory}
+        return _without_empty(rest | {"runs": runs, "hypotheses": hypotheses})  # type: ignore[no-any-return]
+
+
+def _without_empty(content: Any) -> Any:
+    if not isinstance(content, dict):
+        return content
+    kept = {k: v for k, v in content.items() if v is not False and v not in (None, "", [], {})}
+    return {key: _without_empty(value) for key, value in kept.items()}
+
+
+def _lower_keys(content: Any) -> Any:
+    """Keys are read in any letter case, but those that name a user's own arguments are kept."""
+    if isinstance(content, list):
+        return [_lower_keys(item) for item in content]
+    if not isinstance(content, dict):
+        return content
+    return {
+        key.lower(): value if key in ("columns", "options") else _lower_keys(value)
+        for key, value in content.items()
+    }
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt field is both unknown and missing, and the unknown one shows the spelling.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    parts = list(problem["loc"])
+    if "statistic" in parts[:-1]:
+        del parts[parts.index("statistic") + 1]  # pydantic adds the kind to the path
+    field = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in parts).lstrip(".")
+    message = {
+        "missing": "this field is required",
+        "extra_forbidden": "there is no such field",
+        "union_tag_not_found": "kind is required",
+    }.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+    return f"{field}: {message}".removeprefix(": ")
+
+
+def read_protocol(path: Path) -> Protocol:
+    content = _lower_keys(read_toml(path))
+    if isinstance(content.get("format"), int):
+        require_format(path, content["format"], FORMAT)
+    try:
+        return Protocol.model_validate(content)
+    except ValidationError as error:
+        message = _explain(error)
+        raise InputError(f"{path}: {message}{'' if message[-1] in '.?' else '.'}") from None

@@ -1,0 +1,73 @@
+"""The numbers that a hypothesis can ask of one run. NaN means undefined."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from groklab.config.keys import KEYS
+from groklab.runs.run import Run
+
+
+def _decay_rate(run: Run) -> float:
+    """How fast the log of the norm would fall if weight decay were all that moved it."""
+    return float(run._settings["optimizer.lr"] * run._settings["optimizer.weight_decay"])
+
+
+def _window(run: Run, start: int | None) -> tuple[np.ndarray, np.ndarray] | None:
+    """The steps and log norms from `start` to t_gen, if there is such a stretch under decay."""
+    if start is None or run.t_gen is None or start >= run.t_gen or not _decay_rate(run):
+        return None
+    trace = run._columns
+    steps = np.array(trace["step"], float)
+    inside = (steps >= start) & (steps <= run.t_gen)
+    return steps[inside], np.log(np.array(trace["weight_norm"])[inside])
+
+
+def decay_ratio(milestone: str, run: Run) -> float:
+    """The fitted rate at which the log norm falls up to t_gen, over lr·decay."""
+    window = _window(run, getattr(run, milestone))
+    if window is None:
+        return math.nan
+    steps, log_norms = window
+    # Weighting a point by the time that it stands for makes the fit independent of the log grid.
+    slope = np.polyfit(steps, log_norms, 1, w=np.sqrt(np.gradient(steps)))[0]
+    return float(-slope / _decay_rate(run))
+
+
+def budget_ratio(milestone: str, run: Run) -> float:
+    """The time that decay alone would take to bring the norm to w_gen, over the time it took."""
+    window = _window(run, getattr(run, milestone))
+    if window is None:
+        return math.nan
+    steps, log_norms = window
+    return float((log_norms[0] - log_norms[-1]) / _decay_rate(run) / (steps[-1] - steps[0]))
+
+
+def _generalised(run: Run) -> float:
+    cut_short = run.t_gen is None and run.status == "diverged"
+    return math.nan if cut_short else float(run.t_gen is not None)
+
+
+_MILESTONES = ("t_mem", "t_gen", "t_peak", "w_0", "w_mem", "w_peak", "w_gen", "w_final", "steps")
+_DERIVED: dict[str, Callable[[Run], float]] = {
+    "generalised": _generalised,
+    "best_test_acc": lambda run: max(run._columns["test_acc"]),
+    "final_test_acc": lambda run: run._columns["test_acc"][-1],
+    "final_train_acc": lambda run: run._columns["train_acc"][-1],
+    "decay_ratio_from_mem": partial(decay_ratio, "t_mem"),
+    "decay_ratio_from_peak": partial(decay_ratio, "t_peak"),
+    "budget_ratio_from_mem": partial(budget_ratio, "t_mem"),
+    "budget_ratio_from_peak": partial(budget_ratio, "t_peak"),
+}
+MEASURED = (*_MILESTONES, *_DERIVED)
+QUANTITIES = (*MEASURED, *KEYS)
+
+
+def quantity(run: Run, name: str) -> Any:
+    if name in _DERIVED:
+        return _DERIVED[name](run)
+    value = getattr(run, name) if name in _MILESTONES else run._settings.get(name)
+    return math.nan if value is None else value

@@ -1,0 +1,90 @@
+"""Applies a hypothesis to the runs that it covers."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from groklab.config.expressions import Lookup
+from groklab.config.keys import flatten
+from groklab.config.schema import Config
+from groklab.errors import InputError
+from groklab.runs.run import Run
+from groklab.runs.trace import finite_or_none
+from groklab.studies.documents import Document
+from groklab.studies.protocol import Hypothesis, Protocol
+from groklab.studies.quantities import quantity
+from groklab.studies.rules import Verdict
+from groklab.studies.statistics import Custom, values_of
+
+
+def _planned(config: Config) -> Lookup:
+    """A run before it is trained, when all but its config is undefined."""
+    settings = flatten(config.resolved())
+    return lambda name: settings.get(name, math.nan)
+
+
+def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Config]:
+    configs = {c.id: c for group in hypothesis.runs for c in protocol.runs[group].configs}
+    ordered = [configs[id] for id in sorted(configs)]
+    if hypothesis.where is None:
+        return ordered
+    chosen = values_of(hypothesis.where, [_planned(config) for config in ordered])
+    return [config for config, keep in zip(ordered, chosen, strict=True) if abs(keep) > 0]
+
+
+def check_formulas(protocol: Protocol) -> None:
+    """Find now what would otherwise stop the report, after the lock is beyond repair."""
+    for number, hypothesis in enumerate(protocol.hypotheses, 1):
+        try:
+            configs = covered_configs(protocol, hypothesis)
+            if not configs:
+                raise InputError(f"where = {hypothesis.where!r} is true of none of its runs.")
+            if not isinstance(hypothesis.statistic, Custom):
+                hypothesis.statistic.measure([_planned(c) for c in configs])
+        except InputError as error:
+            raise InputError(f"hypotheses[{number}]: {error}") from None
+
+
+def judge(protocol: Protocol, hypothesis: Hypothesis, trained: Mapping[str, Run]) -> Document:
+    configs = covered_configs(protocol, hypothesis)
+    runs = [
+        trained[config.id].with_thresholds(hypothesis.mem_threshold, hypothesis.gen_threshold)
+        for config in configs
+        if config.id in trained
+    ]
+    statistic, rule = hypothesis.statistic, hypothesis.rule
+    figure = (rule and rule.of) or (statistic.figures or ["value"])[0]
+    figures: dict[str, float] = {}
+    points: list[Document] = []
+    verdict: Verdict | None = "undecided"
+    reason: str | None = f"{len(configs) - len(runs)} of its {len(configs)} runs are not trained."
+    if runs:
+        measured = statistic.measure([partial(quantity, run) for run in runs])
+        figures = measured.figures
+        figure = (rule and rule.of) or next(iter(figures))
+        points = [
+            {"id": run.id, "status": run.status, "defined": bool(measured.defined[i])}
+            | {name: finite_or_none(float(column[i])) for name, column in measured.per_run.items()}
+            for i, run in enumerate(runs)
+        ]
+        if len(runs) == len(configs):
+            verdict, reason = rule.decide(measured) if rule else (None, None)
+    return {
+        "name": hypothesis.name,
+        "claim": hypothesis.claim,
+        "verdict": None if hypothesis.exploratory else verdict,
+        "meets_rule": {"holds": True, "fails": False}.get(verdict or ""),
+        "reason": reason,
+        "kind": statistic.kind,
+        "measures": statistic.describe(),
+        "figure": figure,
+        "statistic": finite_or_none(figures.get(figure, math.nan)),
+        "figures": {name: finite_or_none(value) for name, value in figures.items()},
+        "rule": rule.describe(figure) if rule else None,
+        "n": len(configs),
+        "n_undefined": sum(not point["defined"] for point in points),
+        "n_censored": sum(run.status in ("memorised", "underfit") for run in runs),
+        "n_missing": len(configs) - len(runs),
+        "published": hypothesis.published or None,
+        "runs": points,
+    }
