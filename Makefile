@@ -11,7 +11,7 @@ FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=40000000
 .PHONY: demo test bench pytorch
 
 demo: .venv/groklab.done
-	$(BIN)/groklab sweep mlp optimizer.weight_decay=0.1,0.2,0.3,0.5,1,2,3 seed=0..2
+	$(BIN)/groklab replicate weight-norm
 
 test: .venv/dev.done
 	$(BIN)/ruff check

@@ -14,7 +14,7 @@ if hasattr(os, "sched_setaffinity"):
 import torch
 
 from bench.pytorch import TorchTrainer
-from groklab.api import configs_of
+from groklab.api.training import configs_of
 from groklab.cli.output import print_table
 from groklab.config.schema import Config
 from groklab.engine.kernels import chosen_kernel

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from groklab.api import configs_of
+from groklab.api.training import configs_of
 from groklab.cli.main import main
 from groklab.engine.provenance import provenance
 from groklab.runs.checkpoint import Checkpoint

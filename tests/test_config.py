@@ -8,7 +8,7 @@ import rfc8785
 from hypothesis import given
 from hypothesis import strategies as st
 
-from groklab.api import configs_of
+from groklab.api.training import configs_of
 from groklab.config.keys import KEYS, flatten, to_config
 from groklab.config.overrides import parse_overrides, split_values
 from groklab.config.presets import PRESETS

@@ -2,7 +2,7 @@
 
 from typer import Typer
 
-from groklab import api
+from groklab.api import training as api
 from groklab.cli.options import AsJson
 from groklab.cli.output import print_json, print_table
 from groklab.config.presets import PRESETS

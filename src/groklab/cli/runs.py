@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from groklab import api
+from groklab.api import training as api
 from groklab.cli.options import AsJson, GenThreshold, MemThreshold, StorePath
 from groklab.cli.output import print_json, print_table, tell
 from groklab.errors import InputError

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from groklab import api
+from groklab.api import training as api
 from groklab.cli.options import AsJson, Force, Jobs, Specs, StorePath
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
 from groklab.files import check_output_path
 from groklab.report.curves import MAX_PLOTTED_RUNS
 from groklab.report.figures import FIGURE_SUFFIXES
-from groklab.report.text import TextTable, cell_table, run_description, text_of
+from groklab.report.text import cell_table, check_table, run_description
 from groklab.runs.store import DEFAULT_STORE
 
 app = Typer()
@@ -69,15 +69,6 @@ def check(specs: Specs = None, as_json: AsJson = False) -> None:
     if as_json:
         print_json(checks)
     else:
-        rows = [
-            [
-                c["name"],
-                text_of(c["error"]),
-                text_of(c["tolerance"]),
-                "ok" if c["passed"] else "FAILED",
-            ]
-            for c in checks
-        ]
-        print_table(TextTable(["check", "error", "tolerance", "result"], rows), wrap=True)
+        print_table(check_table(checks), wrap=True)
     if not all(c["passed"] for c in checks):
         raise Exit(1)

@@ -62,7 +62,7 @@ def _compile(program: Program, method: str, tree: Any, shapes: tuple[Any]) -> ja
 @cache
 def _compiler_options() -> dict[str, Any]:
     """Fused reductions halve a deep transformer's speed. A later XLA may drop the option."""
-    options = {
+    options: dict[str, Any] = {
         "xla_cpu_prefer_vector_width": 512,
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }

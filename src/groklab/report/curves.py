@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from groklab.errors import InputError
-from groklab.report.figures import new_figure, ordered_colours, tidy
+from groklab.report.figures import literal, new_figure, ordered_colours, tidy
 from groklab.report.text import settings_text
 from groklab.runs.cells import group_into_cells
 from groklab.runs.run import Run
@@ -62,7 +62,7 @@ def curves_figure(runs: Sequence[Run]) -> Figure:
         for run in members:
             _draw_run(panels, run, colour)
         if 1 < len(cells) <= MAX_LEGEND_CELLS:
-            label = settings_text(settings).replace("$", r"\$")
+            label = literal(settings_text(settings))
             legend.append(Line2D([], [], color=colour, linewidth=3, label=label))
     for axes, name in zip(panels, _PANELS, strict=True):
         axes.set_xscale("log", nonpositive="mask")

@@ -40,6 +40,22 @@ def tidy(axes: Axes, x_label: str, y_label: str) -> None:
     axes.grid(alpha=0.25, linewidth=0.6)
 
 
+def literal(text: str) -> str:
+    """Matplotlib would read what stands between two dollar signs as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def plain_log_ticks(axes: Axes) -> None:
+    """Logarithmic axes labelled 0.2, 0.5, 1, which read better over a decade or two."""
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    axes.set(xscale="log", yscale="log")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:,g}")
+        axis.set_minor_formatter(NullFormatter())
+
+
 def figure_bytes(figure: Figure, format: str, dpi: int = 150) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format=format, dpi=dpi)

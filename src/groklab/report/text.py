@@ -84,6 +84,19 @@ def run_table(runs: Sequence[Run]) -> TextTable:
     return TextTable(["id", *map(short_key, keys), "status", *milestones], rows)
 
 
+def check_table(checks: Sequence[Mapping[str, Any]]) -> TextTable:
+    rows = [
+        [
+            check["name"],
+            "not finite" if check["error"] is None else f"{check['error']:.1e}",
+            f"{check['tolerance']:.0e}",
+            "ok" if check["passed"] else "FAILED",
+        ]
+        for check in checks
+    ]
+    return TextTable(["check", "error", "tolerance", "result"], rows)
+
+
 def status_text(run: Run) -> str:
     return f"{run.status}, then collapsed" if run.collapsed else run.status
 

@@ -10,6 +10,7 @@ from groklab.runs.store import Store
 from groklab.studies.protocol import Protocol, read_protocol
 
 PROTOCOL = "study.toml"
+LOCK_KINDS = ("protocol",)
 _BUNDLED = Path(__file__).with_name("bundled")
 _TEMPLATE = Path(__file__).with_name("template.toml")
 
@@ -32,6 +33,10 @@ class Folder:
 
     def lock_path(self, kind: str) -> Path:
         return self.path / "locks" / f"{kind}.json"
+
+    def lock_paths(self) -> list[Path]:
+        """The locks that exist, in the order in which they are issued."""
+        return [path for path in map(self.lock_path, LOCK_KINDS) if path.exists()]
 
     @property
     def store(self) -> Store:

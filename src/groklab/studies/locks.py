@@ -48,7 +48,7 @@ def custom_statistics(protocol: Protocol) -> list[Custom]:
 
 
 def earlier_runs(configs: Sequence[Config], stores: Sequence[Store], role: str) -> list[Document]:
-    """Refuses if any of `configs` has been trained. Returns the runs of their cells' other seeds."""
+    """Refuses if any of `configs` has been trained. Returns their cells' runs of other seeds."""
     settings = [flatten(config.resolved()) for config in configs]
     trained = {_without(s, OBSERVATION_KEYS) for s in settings}
     cells = {_without(s, OBSERVATION_KEYS + SEED_KEYS) for s in settings}
@@ -120,6 +120,6 @@ def protocol_lock(folder: Folder) -> Document:
     if changed := differences(lock.get("protocol"), registered):
         raise GroklabError(
             f"{folder.protocol_path} differs from {path} at {', '.join(changed[:5])}. Restore it. "
-            "Later additions need exploratory = true, and a change of plan goes under [[amendments]]."
+            "Additions need exploratory = true, and a change of plan goes under [[amendments]]."
         )
     return lock

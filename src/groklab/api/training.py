@@ -1,4 +1,4 @@
-"""The functions that `import groklab` offers. Each mirrors a command."""
+"""Training, plotting and checking, from Python."""
 
 from __future__ import annotations
 

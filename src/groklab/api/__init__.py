@@ -1,0 +1,1 @@
+"""The functions and classes that `import groklab` offers. Each mirrors a command."""

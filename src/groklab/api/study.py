@@ -1,0 +1,96 @@
+"""Pre-registered studies, from Python."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from groklab.errors import GroklabError
+from groklab.report.progress import progress_display
+from groklab.report.study import write_report
+from groklab.runs.collection import Runs
+from groklab.runs.store import Store
+from groklab.studies.evidence import gather_evidence
+from groklab.studies.folder import PROTOCOL, Folder, copy_bundled, start_study
+from groklab.studies.locks import lock_protocol, protocol_lock
+from groklab.studies.results import study_results
+from groklab.studies.running import run_study
+from groklab.studies.timestamps import check_authority, stamp, token_path
+from groklab.studies.verification import Verification, verify_study
+
+
+class Study:
+    """A study's folder. Each method mirrors a `groklab study` command, and reads the files anew."""
+
+    def __init__(self, path: str | Path) -> None:
+        path = Path(path).expanduser()
+        self.path = path.parent if path.name == PROTOCOL else path
+
+    @classmethod
+    def init(cls, path: str | Path, source: str | None = None) -> Self:
+        """Start from the commented template, or from the bundled study that `source` names."""
+        study = cls(path)
+        start_study(Folder(study.path), source)
+        return study
+
+    @property
+    def store(self) -> Store:
+        return Folder(self.path).store
+
+    def lock(self, *, stores: Iterable[str | Path] = (), authority: str | None = None) -> str:
+        """Commit the protocol, and return the lock's hash.
+
+        Refuses if a confirmatory run exists in the study's own store or in one of `stores`.
+        """
+        if authority:
+            check_authority(authority)
+        lock = lock_protocol(Folder(self.path), stores)
+        if authority:
+            self.timestamp(authority)
+        return str(lock["hash"])
+
+    def timestamp(self, authority: str) -> None:
+        """Have the RFC 3161 authority at this URL stamp each lock that has no timestamp."""
+        folder = Folder(self.path)
+        protocol_lock(folder)
+        for path in folder.lock_paths():
+            if not token_path(path).exists():
+                stamp(path, authority)
+
+    def run(self, *, jobs: int | None = None, progress: bool = True) -> Runs:
+        """Train the runs that are missing. Refuses without a lock."""
+        with progress_display(progress) as observer:
+            return run_study(Folder(self.path), jobs, observer)
+
+    def report(self) -> dict[str, Any]:
+        """Recompute the results from the traces, and write them to report/ in three forms."""
+        folder = Folder(self.path)
+        evidence = gather_evidence(folder)
+        if evidence.problems:
+            raise GroklabError(
+                f"{evidence.problems[0]} `groklab study verify` lists every problem."
+            )
+        results = study_results(folder, evidence)
+        write_report(folder, results, evidence.runs)
+        return results
+
+    def verify(self, *, authority_cert: str | Path | None = None) -> Verification:
+        """Check the locks, protocol, traces and reported verdicts against each other."""
+        return verify_study(Folder(self.path), Path(authority_cert) if authority_cert else None)
+
+    def __repr__(self) -> str:
+        return f"Study({str(self.path)!r})"
+
+
+def replica_of(name: str, out: str | Path | None) -> Study:
+    study = Study(out or name.lower())
+    copy_bundled(name, Folder(study.path))
+    return study
+
+
+def replicate(
+    name: str, out: str | Path | None = None, *, jobs: int | None = None, progress: bool = True
+) -> dict[str, Any]:
+    """Train a bundled study afresh under its shipped locks, and return its report's results."""
+    study = replica_of(name, out)
+    study.run(jobs=jobs, progress=progress)
+    return study.report()

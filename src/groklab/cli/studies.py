@@ -1,0 +1,123 @@
+"""groklab study and replicate."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from groklab.api.study import Study, replica_of
+from groklab.cli.options import AsJson, Jobs
+from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
+from groklab.report.study import html_path, verdict_table
+from groklab.studies.folder import Folder, bundled_names
+
+app = Typer()
+study = Typer(no_args_is_help=True)
+app.add_typer(study, name="study", help="Lock a claim and its decision rule, run it, and report.")
+
+BUNDLED = ", ".join(bundled_names())
+AUTHORITY_HELP = "An RFC 3161 authority to stamp the lock. Only a hash is sent."
+
+StudyPath = Annotated[Path, Argument(metavar="FOLDER", help="The study's folder.")]
+OtherStores = Annotated[
+    list[Path] | None, Option("--store", metavar="DIR", help="Also look for earlier runs here.")
+]
+Authority = Annotated[str | None, Option(metavar="URL", help=AUTHORITY_HELP)]
+
+
+@study.command()
+def init(
+    folder: StudyPath,
+    source: Annotated[
+        str | None, Option("--from", metavar="NAME", help=f"Start from one of: {BUNDLED}.")
+    ] = None,
+) -> None:
+    """Write a study.toml to edit."""
+    path = Study.init(folder, source).path
+    print(f"Edit {Folder(path).protocol_path}, then run `groklab study lock {path}`.")
+
+
+@study.command()
+def lock(
+    folder: StudyPath,
+    stores: OtherStores = None,
+    authority: Authority = None,
+    as_json: AsJson = False,
+) -> None:
+    """Commit the protocol, before any of its runs exist."""
+    hash = Study(folder).lock(stores=stores or [], authority=authority)
+    if as_json:
+        return print_json({"kind": "protocol", "hash": hash})
+    print(f"Locked: {hash}")
+    return tell("A hash shows what was locked, not when. Commit the lock to git before you run.")
+
+
+@study.command()
+def timestamp(
+    folder: StudyPath, authority: Annotated[str, Option(metavar="URL", help=AUTHORITY_HELP)]
+) -> None:
+    """Have an authority stamp the locks that have no timestamp."""
+    Study(folder).timestamp(authority)
+    print("Every lock has a timestamp.")
+
+
+@study.command()
+def run(folder: StudyPath, jobs: Jobs = None, as_json: AsJson = False) -> None:
+    """Train the runs of a locked study."""
+    runs = Study(folder).run(jobs=jobs)
+    if as_json:
+        print_json([run.to_dict() for run in runs])
+    exit_if_crashed(runs)
+    tell(f"{len(runs)} runs are stored. `groklab study report {folder}` gives the verdicts.")
+
+
+@study.command()
+def report(folder: StudyPath, as_json: AsJson = False) -> None:
+    """Recompute the verdicts from the traces, and write the report."""
+    chosen = Study(folder)
+    results = chosen.report()
+    if as_json:
+        return print_json(results)
+    print(results["title"], end="\n\n")
+    print_table(verdict_table(results))
+    for hypothesis in results["hypotheses"]:
+        if hypothesis["reason"]:
+            print(f"{hypothesis['name']}: {hypothesis['reason']}")
+    return print(f"\nReport: {html_path(Folder(chosen.path))}")
+
+
+@study.command()
+def verify(
+    folder: StudyPath,
+    authority_cert: Annotated[
+        Path | None,
+        Option(metavar="FILE.pem", help="Check timestamps against this root certificate."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that no lock, rule, trace or verdict has changed."""
+    found = Study(folder).verify(authority_cert=authority_cert)
+    if as_json:
+        print_json({"ok": found.ok, **vars(found)})
+    else:
+        print(*found.notes, "Verified." if found.ok else "Not verified.", sep="\n")
+    for problem in found.problems:
+        tell(f"Error: {problem}")
+    if not found.ok:
+        raise Exit(1)
+
+
+@app.command()
+def replicate(
+    name: Annotated[str, Argument(metavar="NAME", help=f"One of: {BUNDLED}.")],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The new folder. Default: ./NAME.")
+    ] = None,
+    jobs: Jobs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take a bundled study from its protocol to a report."""
+    replica = replica_of(name, out)
+    runs = replica.run(jobs=jobs)
+    report(replica.path, as_json)
+    exit_if_crashed(runs)

@@ -1,0 +1,77 @@
+"""A panel per hypothesis: its runs against the fitted line, or against the range that passes."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from groklab.report.figures import literal, new_figure, plain_log_ticks, tidy
+from groklab.studies.documents import Document
+from groklab.studies.protocol import Hypothesis
+from groklab.studies.statistics import Fit, Ratio
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+COLUMNS = 3
+POINTS, PASSING = "#31688e", "#1a7f37"
+
+
+def can_draw(hypothesis: Hypothesis, result: Document) -> bool:
+    return isinstance(hypothesis.statistic, Fit | Ratio) and any(
+        r["defined"] for r in result["runs"]
+    )
+
+
+def _column(result: Document, name: str) -> np.ndarray:
+    return np.array([run[name] for run in result["runs"] if run["defined"]])
+
+
+def _draw_fit(axes: Axes, fit: Fit, result: Document) -> None:
+    x, y = _column(result, "x"), _column(result, "y")
+    axes.plot(x, y, "o", color=POINTS, markersize=4, alpha=0.7)
+    slope, intercept = result["figures"]["slope"], result["figures"]["intercept"]
+    ends = np.array([x.min(), x.max()])
+    if fit.kind == "loglog_slope":
+        plain_log_ticks(axes)
+    if slope is not None:
+        line = (
+            intercept + slope * ends
+            if fit.kind == "regression"
+            else np.exp(intercept) * ends**slope
+        )
+        axes.plot(ends, line, color="0.2", linewidth=1, label=f"slope {slope:.3g}")
+        axes.legend(frameon=False, fontsize=9)
+    tidy(axes, literal(fit.x), literal(fit.y))
+
+
+def _draw_ratio(axes: Axes, ratio: Ratio, result: Document) -> None:
+    values = np.sort(_column(result, "value"))
+    axes.plot(np.arange(1, len(values) + 1), values, "o", color=POINTS, markersize=4)
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    shown = [*values, *(bound for bound in (ratio.min, ratio.max) if bound is not None)]
+    margin = 0.1 * np.ptp(shown) or 1
+    low = min(shown) - margin if ratio.min is None else ratio.min
+    high = max(shown) + margin if ratio.max is None else ratio.max
+    axes.axhspan(low, high, color=PASSING, alpha=0.12, label="passes")
+    axes.legend(frameon=False, fontsize=9)
+    tidy(axes, "runs, in order of value", literal(textwrap.fill(ratio.value, 30)))
+
+
+def fits_figure(panels: Sequence[tuple[Hypothesis, Document]]) -> Figure:
+    rows = math.ceil(len(panels) / COLUMNS)
+    figure = new_figure(11, 2.9 * rows)
+    for number, (hypothesis, result) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, COLUMNS, number)
+        if isinstance(hypothesis.statistic, Fit):
+            _draw_fit(axes, hypothesis.statistic, result)
+        elif isinstance(hypothesis.statistic, Ratio):
+            _draw_ratio(axes, hypothesis.statistic, result)
+        undefined = f" ({result['n_undefined']} undefined)" if result["n_undefined"] else ""
+        axes.set_title(literal(textwrap.shorten(hypothesis.name, 30) + undefined), fontsize=11)
+    return figure

@@ -1,0 +1,169 @@
+"""A study's report: verdicts first, then tables, curves and fits, then hashes and provenance."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from groklab.files import pretty_json, write_atomically
+from groklab.report.blocks import (
+    Block,
+    Bullets,
+    Finding,
+    Heading,
+    Paragraph,
+    Picture,
+    to_html,
+    to_markdown,
+)
+from groklab.report.curves import MAX_PLOTTED_RUNS, curves_figure
+from groklab.report.fits import can_draw, fits_figure
+from groklab.report.text import MISSING, TextTable, cell_table, check_table, quantity_text
+from groklab.runs.run import SHORT_ID, Run
+from groklab.studies.documents import Document
+from groklab.studies.folder import Folder
+from groklab.studies.protocol import Protocol
+from groklab.studies.results import group_runs
+
+MAX_NAMED_RUNS = 12
+
+
+def figure_text(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def result_text(result: Document) -> str:
+    """The figure that the rule judges."""
+    figures = result["figures"]
+    text = f"{result['figure'].replace('_', ' ')} {figure_text(result['statistic'])}"
+    if result["figure"] == "slope" and figures.get("standard_error") is not None:
+        text += f" ± {figure_text(figures['standard_error'])}"
+    return text
+
+
+def verdict_table(results: Document) -> TextTable:
+    rows = [
+        [h["name"], h["verdict"], result_text(h), h["rule"], str(h["n"]), str(h["n_undefined"])]
+        for h in results["hypotheses"]
+    ]
+    return TextTable(["hypothesis", "verdict", "result", "rule", "runs", "undefined"], rows)
+
+
+def _finding(result: Document) -> Finding:
+    shown = {result["figure"], "standard_error" if result["figure"] == "slope" else ""}
+    names = {"r2": "R²", "spearman": "Spearman"}
+    others = [
+        f"{names.get(name, name.replace('_', ' '))} {figure_text(value)}"
+        for name, value in result["figures"].items()
+        if name not in shown
+    ]
+    counts = ", ".join(f"{result[f'n_{k}']} {k}" for k in ("undefined", "censored", "missing"))
+    undefined = [run for run in result["runs"] if not run["defined"]]
+    named = [f"{run['id'][:SHORT_ID]} ({run['status']})" for run in undefined[:MAX_NAMED_RUNS]]
+    facts = {
+        "Ours": f"{', '.join([result_text(result), *others])} ({result['measures']})",
+        "Published": result["published"],
+        "Rule": result["rule"],
+        "Runs": f"{result['n']}, of which {counts}",
+        "Undefined": ", ".join(named + ["…"] * (len(undefined) > len(named))),
+        "Why": result["reason"],
+    }
+    meets = {True: "within its rule", False: "outside its rule", None: "no verdict"}
+    label = result["verdict"] or meets[result["meets_rule"]]
+    return Finding(result["name"], result["claim"], label, {k: v for k, v in facts.items() if v})
+
+
+def _beside_published(runs: Sequence[Run], cells: Sequence[Document]) -> TextTable:
+    published = cells[0].get("published")
+    if not published:
+        return cell_table(runs)
+    header, rows, note = cell_table(runs, list(published))
+    first = len(header) - len(published)
+    with_theirs = [
+        [*row[:first]]
+        + [
+            f"{ours} ({quantity_text(name, theirs)})"
+            for ours, (name, theirs) in zip(row[first:], cell["published"].items(), strict=True)
+        ]
+        for row, cell in zip(rows, cells, strict=True)
+    ]
+    return TextTable(header, with_theirs, f"{note} Published figures are in brackets.")
+
+
+def _part(
+    protocol: Protocol, results: Document, runs: Mapping[str, Run], key: str
+) -> Iterator[Block]:
+    """The groups and the fits of either the confirmatory or the exploratory part."""
+    for group in results["groups"]:
+        if group["exploratory"] != (key == "exploratory"):
+            continue
+        members = group_runs(protocol.runs[group["name"]], runs)
+        yield Heading(f"{group['name']}: {len(members)} of {group['n']} runs", 3)
+        yield Paragraph(group["description"])
+        if members:
+            yield _beside_published(members, group["cells"])
+        if 0 < len(members) <= MAX_PLOTTED_RUNS:
+            caption = f"Accuracy, loss and weight norm of every run in {group['name']}."
+            yield Picture(partial(curves_figure, members), caption)
+    by_name = {hypothesis.name: hypothesis for hypothesis in protocol.hypotheses}
+    panels = [(by_name[r["name"]], r) for r in results[key] if can_draw(by_name[r["name"]], r)]
+    if panels:
+        yield Heading("Fits", 3)
+        yield Picture(partial(fits_figure, panels), "A point per run that is defined.")
+
+
+def _record(protocol: Protocol, results: Document) -> Iterator[Block]:
+    if protocol.checks and results["checks"]:
+        theirs = protocol.checks.published
+        yield Heading("Implementation checks")
+        yield check_table(results["checks"])._replace(note=theirs and f"Published: {theirs}")
+    yield Heading("Pilots and amendments")
+    pilots = [f"Pilot: {pilot['description']}" for pilot in results["pilots"]]
+    amendments = [f"Amendment of {a['date']}: {a['description']}" for a in results["amendments"]]
+    yield Bullets((pilots or ["No pilots were disclosed."]) + (amendments or ["No amendments."]))
+    yield Heading("Hashes and provenance")
+    yield Paragraph(
+        "A hash proves that nothing has changed, not when it was written. For the date, consult "
+        "the git history or an RFC 3161 timestamp. `groklab study verify` checks every hash."
+    )
+    facts = []
+    for lock in results["locks"]:
+        stamp = f"stamped {lock['timestamp']}" if lock["timestamp"] else "no timestamp"
+        facts.append(
+            f"The {lock['kind']} lock: {lock['hash']}. Written {lock['created']} by its author's "
+            f"clock; {stamp}. Code: groklab {lock['code']['groklab']}, {lock['code']['sha256']}. "
+            f"Runs of the same cells already seen under other seeds: {len(lock['already_seen'])}."
+        )
+    facts.append(f"All traces: {results['traces_sha256']}.")
+    facts.append(
+        f"{results['runs']} runs, {results['steps']:,} steps, {results['seconds']:,.0f} seconds."
+    )
+    facts.append("; ".join(f"{k} {', '.join(v)}" for k, v in results["provenance"].items() if v))
+    yield Bullets([fact for fact in facts if fact])
+
+
+def _blocks(protocol: Protocol, results: Document, runs: Mapping[str, Run]) -> Iterator[Block]:
+    yield Paragraph(results["question"])
+    yield Heading("Verdicts")
+    yield from map(_finding, results["hypotheses"])
+    yield Paragraph(results["notes"])
+    yield Heading("Confirmatory runs")
+    yield from _part(protocol, results, runs, "hypotheses")
+    if results["exploratory"] or any(group["exploratory"] for group in results["groups"]):
+        yield Heading("Exploratory results")
+        yield Paragraph("The lock does not cover these, and they are no part of any verdict.")
+        yield from map(_finding, results["exploratory"])
+        yield from _part(protocol, results, runs, "exploratory")
+    yield from _record(protocol, results)
+
+
+def html_path(folder: Folder) -> Path:
+    return folder.results_path.with_name("report.html")
+
+
+def write_report(folder: Folder, results: Document, runs: Mapping[str, Run]) -> None:
+    blocks = list(_blocks(folder.protocol, results, runs))
+    write_atomically(html_path(folder), to_html(results["title"], blocks))
+    write_atomically(html_path(folder).with_suffix(".md"), to_markdown(results["title"], blocks))
+    write_atomically(folder.results_path, pretty_json(results))

@@ -1,0 +1,122 @@
+"""Checks that nothing a study committed to, measured or reported has changed since."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from groklab.errors import GroklabError, InputError
+from groklab.files import require_format
+from groklab.studies import results
+from groklab.studies.documents import Document, differences, read_document
+from groklab.studies.evidence import Evidence, gather_evidence
+from groklab.studies.folder import Folder
+from groklab.studies.locks import code_hash, custom_statistics
+from groklab.studies.statistics import Custom
+from groklab.studies.timestamps import can_read_tokens, require_extra, stamped_time, token_path
+from groklab.studies.verdicts import judge
+
+ROUNDING = 1e-7  # another SciPy or CPU may differ in the last digits
+_CONCLUSIONS = ("verdict", "statistic", "figures", "rule", "n", "n_undefined", "n_censored", "runs")
+
+
+@dataclass
+class Verification:
+    """`problems` each name a file that changed. `notes` are information only."""
+
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify_study(folder: Folder, root_certificate: Path | None = None) -> Verification:
+    found = Verification()
+    try:
+        reported = _reported_hypotheses(folder)
+        evidence = gather_evidence(
+            folder, {run["id"] for h in reported.values() for run in h["runs"]}
+        )
+        found.problems += evidence.problems
+        _check_locks(folder, root_certificate, found)
+        if not evidence.problems:
+            _check_report(folder, evidence, reported, found)
+    except InputError:
+        raise
+    except GroklabError as error:
+        found.problems.append(str(error))
+    return found
+
+
+def _reported_hypotheses(folder: Folder) -> dict[str, Document]:
+    path = folder.results_path
+    amendments = [amendment.model_dump(mode="json") for amendment in folder.protocol.amendments]
+    if not path.exists():
+        return {}
+    try:
+        report = json.loads(path.read_bytes())
+        require_format(path, report["format"], results.FORMAT)
+        earlier = report["amendments"]
+        hypotheses = {
+            h["name"]: {key: h[key] for key in (*_CONCLUSIONS, "n_missing")}
+            for h in report["hypotheses"]
+        }
+    except (ValueError, KeyError, TypeError) as error:
+        raise GroklabError(f"{path} is damaged. `groklab study report` writes it again.") from error
+    if amendments[: len(earlier)] != earlier:
+        raise GroklabError(
+            f"{folder.protocol_path} changes an amendment that {path} lists. Only append."
+        )
+    return hypotheses
+
+
+def _check_locks(folder: Folder, root_certificate: Path | None, found: Verification) -> None:
+    locks = {path: read_document(path) for path in folder.lock_paths()}
+    if any(lock["code"]["sha256"] != code_hash() for lock in locks.values()):
+        found.notes.append("groklab's code has changed since this study was locked.")
+    recorded = locks[folder.lock_path("protocol")]["statistics"]
+    for custom in custom_statistics(folder.protocol):
+        if custom.available and recorded.get(custom.name) not in (None, custom.source_hash()):
+            found.notes.append(f"The statistic {custom.name!r} has changed since it was locked.")
+    for path in locks:
+        if root_certificate:
+            require_extra()
+        if not token_path(path).exists():
+            (found.problems if root_certificate else found.notes).append(
+                f"{path} has no timestamp. A hash shows what was written, not when."
+            )
+        elif not can_read_tokens():
+            found.notes.append(
+                f"{token_path(path)} was not checked: that needs the `timestamp` extra."
+            )
+        else:
+            time = stamped_time(path, root_certificate)
+            signature = "is valid" if root_certificate else "was not checked: pass --authority-cert"
+            found.notes.append(f"{path} was stamped at {time}. The signature {signature}.")
+
+
+def _check_report(
+    folder: Folder, evidence: Evidence, reported: dict[str, Document], found: Verification
+) -> None:
+    protocol = folder.protocol
+    total = len(protocol.configs())
+    found.notes.append(f"{len(evidence.runs)} of {total} runs are trained.")
+    if not folder.results_path.exists():
+        return
+    for hypothesis in (h for h in protocol.hypotheses if not h.exploratory):
+        name, statistic = hypothesis.name, hypothesis.statistic
+        if name not in reported:
+            found.problems.append(f"{folder.results_path} leaves out {name}.")
+        elif isinstance(statistic, Custom) and not statistic.available:
+            found.notes.append(f"{name} was not recomputed: {statistic.name!r} is not registered.")
+        else:
+            stored = reported[name]
+            then = evidence.runs
+            if stored["n_missing"]:  # a report from mid-study stands on the runs that it had
+                then = {run["id"]: evidence.runs[run["id"]] for run in stored["runs"]}
+            fresh = judge(protocol, hypothesis, then)
+            if changed := differences(stored, {key: fresh[key] for key in stored}, ROUNDING):
+                found.problems.append(
+                    f"{folder.results_path} disagrees with the traces at {name}.{changed[0]}."
+                )
