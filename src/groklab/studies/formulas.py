@@ -44,9 +44,9 @@ def _constant(value: Any) -> float | str:
 
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
+    ast.Add: lambda a, b: +a + +b,  # the unary plus refuses text, which + and * would accept
     ast.Sub: operator.sub,
-    ast.Mult: lambda a, b: float(a) * float(b),  # text times a number must not repeat the text
+    ast.Mult: lambda a, b: +a * +b,
     ast.Div: operator.truediv,
     ast.Pow: math.pow,
     ast.USub: operator.neg,

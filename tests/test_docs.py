@@ -1,0 +1,55 @@
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import groklab
+from groklab.config.keys import KEYS
+from groklab.runs.run import RUN_FIELDS
+from groklab.studies.quantities import MEASURED
+from tests.helpers import ROOT, cli
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, *languages):
+    found = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+    return [(language, code) for language, code in found if language in languages]
+
+
+def test_the_first_study_works_as_written():
+    for language, code in blocks(ROOT / "docs/first-study.md", "sh", "toml"):
+        if language == "toml":
+            Path("more-data/study.toml").write_text(code)
+            continue
+        for line in code.splitlines():
+            assert cli(*shlex.split(line)[1:]).code == 0, line
+    verdicts = [h["verdict"] for h in groklab.Study("more-data").report()["hypotheses"]]
+    assert verdicts == ["holds", "fails"]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page):
+    script = "\n".join(code for _, code in blocks(page, "python"))
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("page", "names"), [("config", KEYS), ("formats", RUN_FIELDS), ("studies", MEASURED)]
+)
+def test_reference_pages_are_complete(page, names):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]

@@ -1,0 +1,161 @@
+import math
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from hypothesis import given
+from hypothesis import strategies as st
+
+from groklab.errors import InputError
+from groklab.studies.folder import bundled
+from groklab.studies.formulas import compile_formula
+from groklab.studies.quantities import quantity
+from groklab.studies.rules import Rule
+from groklab.studies.statistics import Count, Fit, Ratio, Summary
+from groklab.studies.verdicts import judge
+from tests.helpers import config_of, make_run, make_trace
+from tests.synthetic import norm_account
+
+NAN = math.nan
+
+
+def runs_with(**columns):
+    return [row.get for row in pd.DataFrame(columns).to_dict("records")]
+
+
+@given(st.integers(0, 1000), st.integers(4, 40), st.sampled_from(["regression", "loglog_slope"]))
+def test_fits_agree_with_statsmodels(seed, size, kind):
+    random = np.random.RandomState(seed)
+    x = np.resize([1.0, 2, 5], size)  # ties, as in a sweep
+    y = x ** random.normal() * random.lognormal(size=size)
+    found = Fit(kind=kind, x="w_0", y="t_gen").measure(runs_with(w_0=x, t_gen=y)).figures
+    x, y = np.log([x, y]) if kind == "loglog_slope" else (x, y)
+    fit = sm.OLS(y, sm.add_constant(x)).fit()
+    spearman = np.corrcoef(pd.Series(x).rank(), pd.Series(y).rank())[0, 1]
+    expected = [fit.params[1], fit.bse[1], fit.params[0], fit.rsquared, spearman]
+    assert list(found.values()) == pytest.approx(expected, abs=1e-9)
+
+
+FIT = Fit(kind="loglog_slope", x="w_0", y="t_gen")
+RATIO = Ratio(kind="ratio", value="t_gen / w_0", min=0.5, max=2)
+COUNT = Count(kind="count", condition="t_gen > 10")
+MAJORITY = Rule(above=0.5)
+
+
+@pytest.mark.parametrize(
+    ("statistic", "rule", "t_gen", "verdict"),
+    [
+        (FIT, Rule(min=0.9, max=1.1), [1, 2, 3, 4, 5, 6], "holds"),
+        (FIT, Rule(min=0.9, max=1.1), [7, 7, 7, 7, 7, 7], "fails"),
+        (FIT, Rule(min=0.9, max=1.1), [1, 2, 3, 4, 5, NAN], "holds"),
+        (FIT, Rule(min=0.9, max=1.1), [1, 2, 3, 4, 0, NAN], "undecided"),
+        (FIT, Rule(min=0.9, max_undefined=1), [1, 2, NAN, NAN, NAN, NAN], "undecided"),
+        (FIT, Rule(of="r2", min=0.9), [1, 9, 1, 9, 1, 9], "fails"),
+        (
+            Fit(kind="regression", x="w_0", y="t_gen"),
+            Rule(of="intercept", min=9),
+            range(11, 17),
+            "holds",
+        ),
+        (
+            Fit(kind="regression", x="w_0", y="t_gen"),
+            Rule(of="intercept", min=9),
+            range(1, 7),
+            "fails",
+        ),
+        (RATIO, MAJORITY, [2, 1, 3, 4, NAN, NAN], "holds"),
+        (RATIO, MAJORITY, [1, 2, 3, 99, 99, 99], "fails"),
+        (RATIO, MAJORITY, [1, 2, 3, 99, 99, NAN], "undecided"),
+        (RATIO.model_copy(update={"undefined": "fail"}), MAJORITY, [1, 2, 3, 99, 99, NAN], "fails"),
+        (COUNT, Rule(max=0), [1, 1, 1, 1, 1, 1], "holds"),
+        (COUNT, Rule(max=0), [11, 1, 1, 1, 1, NAN], "fails"),
+        (COUNT, Rule(max=0), [1, 1, 1, 1, 1, NAN], "undecided"),
+        (COUNT, Rule(min=1, max=2), [1, 1, 1, NAN, NAN, NAN], "undecided"),
+        (Summary(kind="summary", value="t_gen"), Rule(below=4), range(1, 7), "holds"),
+        (Summary(kind="summary", value="t_gen"), Rule(of="max", below=6), range(1, 7), "fails"),
+    ],
+)
+def test_verdicts(statistic, rule, t_gen, verdict):
+    found, reason = rule.decide(statistic.measure(runs_with(w_0=range(1, 7), t_gen=t_gen)))
+    assert found == verdict
+    assert bool(reason) == (verdict == "undecided")
+
+
+def paper_1_verdicts(trace_of):
+    protocol = bundled("weight-norm").protocol
+    runs = {config.id: make_run(config, trace_of(config)) for config in protocol.configs()}
+    return {h.name: judge(protocol, h, runs)["verdict"] for h in protocol.hypotheses[:7]}
+
+
+def test_paper_1s_tests_hold_where_the_norm_account_is_true():
+    def trace_of(config):
+        rate = config.optimizer.lr * config.optimizer.weight_decay
+        steps = np.arange(0, 12_000, 5)
+        norms = np.minimum(1 + steps * 5, 100 * np.exp(-rate * (steps - 20)))
+        done = (steps > 20) & ((norms <= 35) | (config.model.init_scale < 1))
+        return make_trace(steps, train_acc=steps >= 20, test_acc=done, weight_norm=norms)
+
+    assert set(paper_1_verdicts(trace_of).values()) == {"holds"}
+
+
+def test_paper_1s_tests_fail_where_it_is_false():
+    def trace_of(config):
+        decay, steps = config.optimizer.weight_decay, np.arange(0, 3000, 10)
+        return make_trace(
+            steps,
+            train_acc=steps >= 100 * decay,
+            test_acc=steps >= 2000,
+            weight_norm=(1 + steps) / (0.01 + decay),
+        )
+
+    assert set(paper_1_verdicts(trace_of).values()) == {"fails"}
+
+
+@pytest.mark.parametrize("name", ["decay_ratio", "budget_ratio"])
+@pytest.mark.parametrize("start", ["mem", "peak"])
+def test_pure_decay_gives_a_ratio_of_one(name, start):
+    config = config_of("optimizer.weight_decay=0.5")
+    assert quantity(
+        make_run(config, norm_account(config)), f"{name}_from_{start}"
+    ) == pytest.approx(1)
+
+
+def test_the_decay_rate_does_not_depend_on_the_log_grid():
+    def rate_on(steps):
+        norms = np.exp(np.sqrt(steps) / 10 - steps / 400)
+        trace = make_trace(steps, test_acc=steps == 4000, weight_norm=norms)
+        return quantity(make_run(config_of(), trace), "decay_ratio_from_mem")
+
+    geometric = np.unique(np.geomspace(1, 4000, 400).round())
+    assert rate_on(geometric) == pytest.approx(rate_on(np.arange(1, 4001)), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("2 ** 3 - LN(exp(A)) / 2", 7),
+        ("1 < a < 2", 0),
+        ("task.name == 'ModAdd' and a", 1),
+        ("a / 0", NAN),
+        ("9 ** 9 ** 9", NAN),
+        ("max(a, b)", NAN),
+        ("not b", NAN),
+        ("b > 1 or a == 2", 1),
+        ("b > 1 and a == 3", 0),
+        ("b > 1 and a == 2", NAN),
+    ],
+)
+def test_formulas(text, expected):
+    values = {"a": 2, "b": NAN, "task.name": "modadd"}
+    assert compile_formula(text, values)(values.get) == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["__import__('os')", "a.__class__", "[a]", "lambda: 1", "a ^ 2", "ln(a, 2)", "a +", "-" * 499 + "a", "\0", "None", "'x' * 3"],
+)  # fmt: skip
+def test_anything_else_is_refused(text):
+    with pytest.raises(InputError):
+        compile_formula(text, ["a"])(partial(dict.get, {"a": 1}))
