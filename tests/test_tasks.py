@@ -53,7 +53,7 @@ def test_modular_families_against_plain_python(name):
     targets = [RULES[name](*row) % P for row in rows]
     assert table.operands.tolist() == [list(row) for row in rows]
     assert table.labels.tolist() == [sorted(set(targets)).index(target) for target in targets]
-    assert checked_size(task) == (table.rows, table.positions, table.tokens)
+    assert checked_size(task) == (table.rows, table.positions, table.tokens, P)
 
 
 def test_perm_is_composition():

@@ -70,14 +70,19 @@ def require_format(path: Path, found: int, known: int) -> None:
         )
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_text(path: Path, max_bytes: int) -> str:
     try:
-        if path.stat().st_size > MAX_TOML_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_TOML_BYTES:,} bytes for TOML.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is over the limit of {max_bytes:,} bytes for such a file.")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, MAX_TOML_BYTES))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error

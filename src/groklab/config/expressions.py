@@ -1,6 +1,7 @@
 """Arithmetic that users write, such as "t_gen / t_mem". It is parsed and walked, never run."""
 
 import ast
+import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -12,6 +13,16 @@ from groklab.errors import InputError, unknown
 MAX_LENGTH = 500
 
 Lookup = Callable[[str], Any]
+
+SHARED_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,10 @@ class Language:
             parts = [self._compile(child, names) for child in nodes]
             return lambda lookup: function(*(part(lookup) for part in parts))
 
-        def meaning(operator: ast.AST) -> Callable[..., Any]:
-            if type(operator) not in self.operators:
+        def meaning(symbol: ast.AST) -> Callable[..., Any]:
+            if type(symbol) not in self.operators:
                 raise InputError(f"The operator in {ast.unparse(node)!r} is not allowed.")
-            return self.operators[type(operator)]
+            return self.operators[type(symbol)]
 
         match node:
             case ast.Constant(value):
@@ -50,12 +61,12 @@ class Language:
                 if name not in names:
                     raise unknown("name", name, names)
                 return lambda lookup: lookup(name)
-            case ast.UnaryOp(operator, operand):
-                return apply(meaning(operator), operand)
-            case ast.BinOp(left, operator, right):
-                return apply(meaning(operator), left, right)
-            case ast.BoolOp(operator, values):
-                combine = meaning(operator)
+            case ast.UnaryOp(symbol, operand):
+                return apply(meaning(symbol), operand)
+            case ast.BinOp(left, symbol, right):
+                return apply(meaning(symbol), left, right)
+            case ast.BoolOp(symbol, values):
+                combine = meaning(symbol)
                 return apply(lambda *parts: reduce(combine, parts), *values)
             case ast.Compare(left, operators, comparators):
                 tests, both = [meaning(test) for test in operators], meaning(ast.And())

@@ -1,12 +1,14 @@
 """Configs as flat settings, such as {"optimizer.lr": 0.001}."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from groklab.config.schema import Config, Section
+from groklab.config.table_file import read_table
 from groklab.errors import InputError, unknown
 
 Settings = dict[str, Any]
@@ -21,6 +23,10 @@ def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
 
 
 KEYS = dict(_fields(Config))
+SEED_KEYS = ("seed", "split_seed")
+# These decide how long and how closely a run is watched, and not what it does.
+WATCHING_KEYS = ("train.steps", "train.log_every", "train.stop")
+THRESHOLD_KEYS = ("train.mem_threshold", "train.gen_threshold")
 
 
 def known_key(key: str) -> str:
@@ -45,6 +51,8 @@ def to_config(settings: Mapping[str, Any]) -> Config:
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = known_key(key).rpartition(".")
+        if name == "table" and isinstance(value, str | Path):
+            value = read_table(Path(value).expanduser())
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
         return Config.model_validate(nested)

@@ -108,12 +108,26 @@ def preset_axes(name: object) -> Axes:
     return {key: [value] for key, value in preset.settings.items()}
 
 
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """A TOML file in which each task.table is taken as relative to that file."""
+
+    def anchored(content: Any, key: str) -> Any:
+        if isinstance(content, dict):
+            return {name: anchored(value, f"{key}.{name}") for name, value in content.items()}
+        if isinstance(content, list):
+            return [anchored(item, key) for item in content]
+        names_table = isinstance(content, str) and key.lower().endswith(".task.table")
+        return path.parent / Path(content).expanduser() if names_table else content
+
+    return anchored(read_toml(path), "")  # type: ignore[no-any-return]
+
+
 def load_source(source: str | Path) -> Axes:
     """A preset, or a TOML file of keys that may start from one with `preset = "name"`."""
     path = Path(source)
     if str(source).lower() in PRESETS or not (path.suffix or path.is_file()):
         return preset_axes(source)
-    content = {key.lower(): value for key, value in read_toml(path).items()}
+    content = {key.lower(): value for key, value in read_settings_file(path).items()}
     if not content:
         raise InputError(f"{path} sets no keys.")
     try:

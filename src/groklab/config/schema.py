@@ -1,11 +1,22 @@
 """Every config key, with its default and the values that it allows."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    PlainSerializer,
+    model_validator,
+)
 
+from groklab.config.table_file import TableFile
 from groklab.files import digest
 
 MAX_STEPS = 1_000_000_000
@@ -20,6 +31,13 @@ def _refuse_booleans(value: Any) -> Any:
 
 def _lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
+
+
+def _without_spelling(rule: str | None) -> str | None:
+    """Spacing and letter case do not change a run's id."""
+    if rule is not None and not rule.strip():
+        raise ValueError("a rule cannot be empty")
+    return rule and re.sub(r" ?([^\w ]) ?", r"\1", " ".join(rule.lower().split()))
 
 
 def _key(default: Any, allowed: str, **bounds: float) -> Any:
@@ -63,10 +81,23 @@ class TaskConfig(Section):
     k: Int = _whole(3, 1, 62)
     rows: Int = _whole(1000, 2, 1_000_000_000)
     degree: Int = _whole(4, 2, 20)
+    rule: Annotated[str | None, AfterValidator(_without_spelling)] = _key(
+        None, "an integer expression in a, b, c and p, such as (a*b+a)%p"
+    )
+    table: Annotated[InstanceOf[TableFile], PlainSerializer(str)] | None = _key(
+        None, "the path of a CSV file of arguments and target"
+    )
 
     def unused_keys(self) -> set[str]:
-        used = {"parity": {"bits", "k", "rows"}, "perm": {"degree"}}.get(self.name, {"p"})
-        return {"p", "bits", "k", "rows", "degree"} - used
+        sizes = {"parity": {"bits", "k", "rows"}, "perm": {"degree"}}.get(self.name, {"p"})
+        used = {"table"} if self.table else {"rule", "p"} if self.rule else {"name", *sizes}
+        return TaskConfig.model_fields.keys() - used - {"train_fraction"}
+
+    @model_validator(mode="after")
+    def _is_defined_once(self) -> Self:
+        if self.rule and self.table:
+            raise ValueError("task.rule and task.table both define the task. Give one of them")
+        return self
 
 
 class ModelConfig(Section):

@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from groklab.config.keys import Settings
+from groklab.config.keys import SEED_KEYS, Settings
 from groklab.runs.run import Run
 
-SEED_KEYS = ("seed", "split_seed")
 AVERAGED = ("t_mem", "t_gen", "w_0", "w_mem", "w_peak", "w_gen")
 
 Cell = tuple[Settings, list[Run]]

@@ -20,8 +20,7 @@ log = logging.getLogger(__name__)
 
 @lru_cache(maxsize=1024)
 def _check_model(model: ModelConfig, size: Size) -> None:
-    # No family has more classes than tokens.
-    Architecture.sized(model, size.positions, size.tokens, size.tokens).check_size()
+    Architecture.sized(model, size.positions, size.tokens, size.classes).check_size()
 
 
 def count_runs(axes: Axes) -> int:

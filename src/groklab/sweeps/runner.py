@@ -53,7 +53,7 @@ def train_missing(
     jobs: int | None = None,
     force: bool = False,
     observer: Observer = lambda progress: None,
-    locks: Mapping[str, str] | None = None,
+    locks: Mapping[str, str | None] | None = None,
 ) -> Runs:
     """The run of every config, in order. `locks` gives the lock to record, by run id."""
     if jobs is not None and not 1 <= jobs <= MAX_JOBS:
@@ -90,7 +90,7 @@ class _Sweep:
         workers: int,
         force: bool,
         observer: Observer,
-        locks: Mapping[str, str],
+        locks: Mapping[str, str | None],
     ) -> None:
         self.waiting = deque(configs)
         self.store, self.force, self.observer, self.locks = store, force, observer, locks

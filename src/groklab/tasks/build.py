@@ -6,6 +6,7 @@ from typing import Any
 from groklab.config.schema import TaskConfig
 from groklab.errors import InputError, unknown
 from groklab.tasks.families import FAMILIES, Family, Size
+from groklab.tasks.rule import operands_of, rule_table
 from groklab.tasks.table import Table, training_rows
 
 MAX_ROWS = 4_000_000
@@ -17,15 +18,42 @@ def _family(task: TaskConfig) -> Family:
     return FAMILIES[task.name]
 
 
+def _check_rows(task: TaskConfig, rows: int) -> None:
+    if rows > MAX_ROWS:
+        name = "" if task.rule or task.table else f"{task.name} with "
+        raise InputError(
+            f"{name}{_size_settings(task)} has {rows:,} rows, over the limit of {MAX_ROWS:,}."
+        )
+
+
+@lru_cache(maxsize=64)
+def _whole_table(task: TaskConfig) -> Table:
+    if task.table:
+        table = Table.of(task.table.rows[:, :-1], task.table.rows[:, -1])
+    elif task.rule:
+        _check_rows(task, task.p ** len(operands_of(task.rule)))
+        table = rule_table(task.rule, task.p)
+    else:
+        _check_rows(task, _family(task).size(task).rows)
+        table = _family(task).table(task)
+    if table.classes < 2:
+        raise InputError(f"{_size_settings(task)} has the same target in every row.")
+    return table
+
+
+def build_table(task: TaskConfig) -> Table:
+    return _whole_table(task.model_copy(update={"train_fraction": 0.5}))
+
+
 @lru_cache(maxsize=1024)
 def checked_size(task: TaskConfig) -> Size:
-    """The size of a task that can be trained. It builds nothing, so a refusal is immediate."""
-    size = _family(task).size(task)
-    if size.rows > MAX_ROWS:
-        raise InputError(
-            f"{task.name} with {_size_settings(task)} has {size.rows:,} rows, "
-            f"over the limit of {MAX_ROWS:,}."
-        )
+    """The size of a task that can be trained. A family's is known without building its table."""
+    if task.rule or task.table:
+        table = build_table(task)
+        size = Size(table.rows, table.positions, table.tokens, table.classes)
+    else:
+        size = _family(task).size(task)
+    _check_rows(task, size.rows)
     train = training_rows(size.rows, task.train_fraction)
     if not 0 < train < size.rows:
         raise InputError(
@@ -34,12 +62,6 @@ def checked_size(task: TaskConfig) -> Size:
             f"It must be at least 1/{size.rows} and below 1."
         )
     return size
-
-
-@lru_cache(maxsize=4)
-def build_table(task: TaskConfig) -> Table:
-    checked_size(task)
-    return _family(task).table(task)
 
 
 def family_rows() -> list[dict[str, Any]]:

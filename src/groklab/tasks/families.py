@@ -18,6 +18,7 @@ class Size(NamedTuple):
     rows: int
     positions: int
     tokens: int
+    classes: int  # at most
 
 
 class Family(Protocol):
@@ -44,7 +45,7 @@ class Modular:
         p = task.p
         if self.needs_prime and any(p % d == 0 for d in range(2, math.isqrt(p) + 1)):
             raise InputError(f"task.p={p} is not prime, and {task.name} needs a prime to divide.")
-        return Size(p**self.positions - p * self.skips_zero_b, self.positions, p)
+        return Size(p**self.positions - p * self.skips_zero_b, self.positions, p, p)
 
     def table(self, task: TaskConfig) -> Table:
         operands = all_operands(task.p, self.positions)
@@ -65,7 +66,7 @@ class Permutations:
 
     def size(self, task: TaskConfig) -> Size:
         order = math.factorial(task.degree)
-        return Size(order**2, 2, order)
+        return Size(order**2, 2, order, order)
 
     def table(self, task: TaskConfig) -> Table:
         elements = np.array(list(itertools.permutations(range(task.degree))))
@@ -81,7 +82,7 @@ class Parity:
     def size(self, task: TaskConfig) -> Size:
         if task.k > task.bits:
             raise InputError(f"task.k={task.k} must be at most task.bits={task.bits}.")
-        return Size(min(task.rows, 2**task.bits), task.bits, 2)
+        return Size(min(task.rows, 2**task.bits), task.bits, 2, 2)
 
     def table(self, task: TaskConfig) -> Table:
         rows = self.size(task).rows

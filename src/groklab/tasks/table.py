@@ -1,5 +1,6 @@
 """A task is a table: a row of operand tokens, and the class that they lead to."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -37,6 +38,10 @@ class Table:
     @property
     def positions(self) -> int:
         return int(self.operands.shape[1])
+
+    def sha256(self) -> str:
+        rows = np.column_stack([self.operands, self.labels]).astype("<i4")
+        return hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest()
 
     def split(self, train_fraction: float, seed: int) -> tuple[Integers, Integers]:
         """Row numbers for training and testing. A larger fraction only adds training rows."""

@@ -1,0 +1,135 @@
+"""Reads a user's task table: a CSV with a column per argument, and one for the target."""
+
+import csv
+import hashlib
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groklab.errors import InputError
+from groklab.files import read_text
+
+MAX_BYTES = 100_000_000
+TARGET_NAMES = ("target", "label", "result", "answer", "output", "class", "y")
+
+_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+
+Line = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A table by its content: symbols numbered in ascending order, and rows sorted."""
+
+    sha256: str
+    rows: NDArray[np.int32] = field(compare=False, repr=False)  # arguments, then the target
+
+    def __str__(self) -> str:
+        return f"sha256:{self.sha256}"
+
+
+def _split(text: str, separator: str) -> Iterable[Line]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not (reader.line_num == 1 and cells[0].startswith("sep=")):
+            yield reader.line_num, cells
+
+
+def _lines(text: str) -> list[Line]:
+    """The table's lines from its header on, split at the separator that suits most of them."""
+
+    def usual_width(separator: str) -> tuple[int, int]:
+        widths = Counter(len(cells) for _, cells in islice(_split(text, separator), 200))
+        return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
+
+    # On a tie the comma loses: beside another separator, it is a decimal comma.
+    separator = max(("\t", ";", "|", ","), key=lambda separator: usual_width(separator)[0])
+    width = usual_width(separator)[1]
+    lines = list(_split(text, separator))
+    titles = next((i for i, (_, cells) in enumerate(lines) if len(cells) == width), len(lines))
+    if len(lines) - titles < 3:
+        raise InputError("it needs at least two rows, each with its arguments and then its target")
+    return lines[titles:]
+
+
+def _symbol(cell: str) -> int | str:
+    whole = _WHOLE_NUMBER.fullmatch(cell)
+    return int(whole[1]) if whole else cell
+
+
+def _numbering(cells: Iterable[str]) -> dict[str, int]:
+    symbols = {cell: _symbol(cell) for cell in set(cells)}
+    ordered = sorted(set(symbols.values()), key=lambda symbol: (isinstance(symbol, str), symbol))
+    numbers = {symbol: number for number, symbol in enumerate(ordered)}
+    return {cell: numbers[symbol] for cell, symbol in symbols.items()}
+
+
+def _columns(lines: list[Line]) -> tuple[list[Line], list[int]]:
+    """The lines that hold data, and the columns to read with the target last."""
+    (_, first), rest = lines[0], lines[1:]
+    symbols = set(chain.from_iterable(cells for _, cells in rest))
+    names = [cell.lower() for cell in first]
+    new = [cell not in symbols and isinstance(_symbol(cell), str) for cell in first]
+    targets = [i for i, name in enumerate(names) if name in TARGET_NAMES and new[i]]
+    if not (all(new) or targets):
+        if any(new):
+            raise InputError(
+                f"line {lines[0][0]} could be a header or a row. Name the target's column 'target'"
+            )
+        return lines, list(range(len(first)))
+    # In "x,y,z" the y is an argument, so a short name marks a target only in a table without an x.
+    targets = [i for i in targets if names[i] != "y" or "x" not in names]
+    target = min(targets, key=lambda i: TARGET_NAMES.index(names[i]), default=len(first) - 1)
+    index_names = ("", "index", "id", "unnamed: 0")
+    arguments = [i for i, name in enumerate(names) if i != target and name not in index_names]
+    if not arguments:
+        raise InputError("it has no column of arguments")
+    return rest, [*arguments, target]
+
+
+def _parse(text: str) -> TableFile:
+    all_lines = _lines(text)
+    width = len(all_lines[0][1])
+    lines, columns = _columns(all_lines)
+    for number, cells in lines:
+        if len(cells) != width or not all(cells[i] for i in columns):
+            raise InputError(f"line {number} does not have a value in each of its {width} columns")
+    *arguments, target = columns
+    tokens = _numbering(cells[i] for _, cells in lines for i in arguments)
+    classes = _numbering(cells[target] for _, cells in lines)
+    numbered = [[*(tokens[row[i]] for i in arguments), classes[row[target]]] for _, row in lines]
+    rows, first_seen = np.unique(np.array(numbered, "<i4"), axis=0, return_index=True)
+    clashes = np.flatnonzero((rows[1:, :-1] == rows[:-1, :-1]).all(axis=1))
+    if len(clashes):
+        pairs = (sorted(lines[i] for i in first_seen[at : at + 2]) for at in clashes[:5])
+        named = (
+            " and ".join(f"line {n} ({', '.join(cells)})" for n, cells in pair) for pair in pairs
+        )
+        raise InputError(f"the same arguments have different targets on {'; '.join(named)}")
+    return TableFile(hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest(), rows)
+
+
+@lru_cache(maxsize=16)
+def _read(path: Path, version: tuple[int, int, int] | None) -> TableFile:
+    text = read_text(path, MAX_BYTES)
+    try:
+        return _parse(text)
+    except (InputError, csv.Error) as error:
+        raise InputError(f"{path}: {error}.") from None
+
+
+def read_table(path: Path) -> TableFile:
+    """Every config of a sweep asks for the table, so it is parsed once per version of the file."""
+    status = path.stat() if path.exists() else None
+    return _read(path, status and (status.st_ino, status.st_mtime_ns, status.st_size))
