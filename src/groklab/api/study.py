@@ -1,16 +1,17 @@
 """Pre-registered studies, from Python."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from groklab.errors import GroklabError
 from groklab.report.progress import progress_display
 from groklab.report.study import write_report
 from groklab.runs.collection import Runs
 from groklab.runs.store import Store
+from groklab.studies.documents import Document
 from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import PROTOCOL, Folder, copy_bundled, start_study
+from groklab.studies.freezing import freeze_theory
 from groklab.studies.locks import lock_protocol, protocol_lock
 from groklab.studies.results import study_results
 from groklab.studies.running import run_study
@@ -41,9 +42,21 @@ class Study:
 
         Refuses if a confirmatory run exists in the study's own store or in one of `stores`.
         """
+        return self._issue(lock_protocol, stores, authority)
+
+    def freeze(self, *, stores: Iterable[str | Path] = (), authority: str | None = None) -> str:
+        """Fit the theory, commit its held-out predictions, and return the lock's hash.
+
+        Refuses if a held-out run exists in the study's own store or in one of `stores`.
+        """
+        return self._issue(freeze_theory, stores, authority)
+
+    def _issue(
+        self, issue: Callable[..., Document], stores: Iterable[str | Path], authority: str | None
+    ) -> str:
         if authority:
             check_authority(authority)
-        lock = lock_protocol(Folder(self.path), stores)
+        lock = issue(Folder(self.path), stores)
         if authority:
             self.timestamp(authority)
         return str(lock["hash"])
@@ -65,10 +78,6 @@ class Study:
         """Recompute the results from the traces, and write them to report/ in three forms."""
         folder = Folder(self.path)
         evidence = gather_evidence(folder)
-        if evidence.problems:
-            raise GroklabError(
-                f"{evidence.problems[0]} `groklab study verify` lists every problem."
-            )
         results = study_results(folder, evidence)
         write_report(folder, results, evidence.runs)
         return results

@@ -45,9 +45,23 @@ def lock(
     as_json: AsJson = False,
 ) -> None:
     """Commit the protocol, before any of its runs exist."""
-    hash = Study(folder).lock(stores=stores or [], authority=authority)
+    _print_lock("protocol", Study(folder).lock(stores=stores or [], authority=authority), as_json)
+
+
+@study.command()
+def freeze(
+    folder: StudyPath,
+    stores: OtherStores = None,
+    authority: Authority = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit the theory and commit its predictions, before any held-out run exists."""
+    _print_lock("freeze", Study(folder).freeze(stores=stores or [], authority=authority), as_json)
+
+
+def _print_lock(kind: str, hash: str, as_json: bool) -> None:
     if as_json:
-        return print_json({"kind": "protocol", "hash": hash})
+        return print_json({"kind": kind, "hash": hash})
     print(f"Locked: {hash}")
     return tell("A hash shows what was locked, not when. Commit the lock to git before you run.")
 
@@ -64,11 +78,14 @@ def timestamp(
 @study.command()
 def run(folder: StudyPath, jobs: Jobs = None, as_json: AsJson = False) -> None:
     """Train the runs of a locked study."""
-    runs = Study(folder).run(jobs=jobs)
+    chosen = Study(folder)
+    runs = chosen.run(jobs=jobs)
     if as_json:
         print_json([run.to_dict() for run in runs])
     exit_if_crashed(runs)
-    tell(f"{len(runs)} runs are stored. `groklab study report {folder}` gives the verdicts.")
+    waiting = len(runs) < len(Folder(chosen.path).protocol.configs())
+    then = "freeze {}` lets the held-out runs start" if waiting else "report {}` gives the verdicts"
+    tell(f"{len(runs)} runs are stored. `groklab study {then.format(folder)}.")
 
 
 @study.command()

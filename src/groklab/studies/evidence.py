@@ -17,6 +17,11 @@ class Evidence:
     runs: dict[str, Run] = field(default_factory=dict)  # with milestones read off the traces
     problems: list[str] = field(default_factory=list)
 
+    def sound_runs(self) -> dict[str, Run]:
+        if self.problems:
+            raise GroklabError(f"{self.problems[0]} `groklab study verify` lists every problem.")
+        return self.runs
+
 
 def gather_evidence(folder: Folder, known_to_exist: Collection[str] = ()) -> Evidence:
     """Raises if a lock or the ledger is broken. Problems with single runs are collected."""

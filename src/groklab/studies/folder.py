@@ -10,7 +10,7 @@ from groklab.runs.store import Store
 from groklab.studies.protocol import Protocol, read_protocol
 
 PROTOCOL = "study.toml"
-LOCK_KINDS = ("protocol",)
+LOCK_KINDS = ("protocol", "freeze")
 _BUNDLED = Path(__file__).with_name("bundled")
 _TEMPLATE = Path(__file__).with_name("template.toml")
 
@@ -59,6 +59,18 @@ def bundled(name: str) -> Folder:
     if name.lower() not in bundled_names():
         raise unknown("bundled study", name, bundled_names())
     return Folder(_BUNDLED / name.lower())
+
+
+def earlier_studies(folder: Folder) -> list[Folder]:
+    """The studies whose runs join this one's fitting set: folders beside it, or else bundled ones."""
+    prediction = folder.protocol.prediction
+    beside = {
+        name: Folder(folder.path.resolve().parent / name)
+        for name in (prediction.earlier if prediction else ())
+    }
+    return [
+        study if study.protocol_path.exists() else bundled(name) for name, study in beside.items()
+    ]
 
 
 def start_study(folder: Folder, source: str | None) -> None:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-from groklab.config.expressions import Language, Lookup
+from groklab.config.expressions import SHARED_OPERATORS, Language, Lookup
 from groklab.errors import InputError
 
 
@@ -50,13 +50,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.Pow: math.pow,
     ast.USub: operator.neg,
-    ast.Not: operator.not_,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
+    **SHARED_OPERATORS,
 }
 _UNARY: dict[str, Callable[..., Any]] = {
     "ln": math.log,

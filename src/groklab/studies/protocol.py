@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,11 +10,11 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from groklab.config.keys import KEYS
-from groklab.config.overrides import Axes, parse_overrides, preset_axes
+from groklab.config.overrides import Axes, parse_overrides, preset_axes, read_settings_file
 from groklab.config.presets import DEFAULT_PRESET
 from groklab.config.schema import Config
 from groklab.errors import InputError, unknown
-from groklab.files import read_toml, require_format
+from groklab.files import require_format
 from groklab.runs.cells import AVERAGED
 from groklab.studies.formulas import compile_formula
 from groklab.studies.rules import Rule
@@ -137,6 +137,23 @@ class Checks(Table):
         return self
 
 
+class Prediction(Table):
+    """Makes a study a test of a theory. Every other confirmatory group is then the fitting set."""
+
+    theory: Required
+    held_out: Names
+    earlier: list[str] = []  # studies beside this one, whose runs join the fitting set
+    ladder: list[Annotated[float, Field(gt=0)]] = Field([0.15, 0.30, 0.50], min_length=1)
+
+
+class Forecast(Table):
+    """Written after the fit, so the freeze holds it and the first lock does not."""
+
+    share: float = Field(ge=0, le=1)  # of generalised held-out runs within ±0.30 dex
+    description: Prose = ""
+    risks: list[Required] = []
+
+
 class Protocol(Table):
     format: int = FORMAT
     title: Required
@@ -147,6 +164,8 @@ class Protocol(Table):
     runs: dict[str, Group] = Field(min_length=1)
     hypotheses: list[Hypothesis] = Field(min_length=1)
     amendments: list[Amendment] = []
+    prediction: Prediction | None = None
+    forecast: Forecast | None = None
 
     @model_validator(mode="after")
     def _hypotheses_cover_known_runs(self) -> Self:
@@ -164,16 +183,46 @@ class Protocol(Table):
                     )
         return self
 
-    def configs(self, *, confirmatory_only: bool = False) -> list[Config]:
-        groups = [g for g in self.runs.values() if not (confirmatory_only and g.exploratory)]
-        return list({config.id: config for group in groups for config in group.configs}.values())
+    @model_validator(mode="after")
+    def _scores_cover_held_out_runs(self) -> Self:
+        held_out = self.prediction.held_out if self.prediction else []
+        confirmatory = [name for name, group in self.runs.items() if not group.exploratory]
+        for name in set(held_out) - set(confirmatory):
+            raise ValueError(
+                f"prediction.held_out: {unknown('confirmatory group', name, confirmatory)}"
+            )
+        for number, hypothesis in enumerate(self.hypotheses, 1):
+            if hypothesis.statistic.kind == "score" and not set(hypothesis.runs) <= set(held_out):
+                raise ValueError(
+                    f"hypotheses[{number}].runs: a score needs prediction.held_out groups"
+                )
+        return self
+
+    def configs_of(self, groups: Iterable[str]) -> list[Config]:
+        return list({c.id: c for name in groups for c in self.runs[name].configs}.values())
+
+    def configs(self) -> list[Config]:
+        return self.configs_of(self.runs)
+
+    def confirmatory_configs(self) -> list[Config]:
+        return self.configs_of(name for name, group in self.runs.items() if not group.exploratory)
+
+    def held_out_configs(self) -> list[Config]:
+        held_out = self.prediction.held_out if self.prediction else []
+        return self.configs_of(name for name in self.runs if name in held_out)
+
+    def fitting_configs(self) -> list[Config]:
+        held_out = self.prediction.held_out if self.prediction else []
+        return self.configs_of(
+            name for name, group in self.runs.items() if not (group.exploratory or name in held_out)
+        )
 
     def registered(self) -> dict[str, Any]:
-        """What a lock holds: all but amendments and exploratory parts.
+        """What the first lock holds: all but amendments, the forecast and exploratory parts.
 
         Empty values are left out, so a field that a later release adds breaks no earlier lock.
         """
-        rest = self.model_dump(exclude={"format", "runs", "hypotheses", "amendments"})
+        rest = self.model_dump(exclude={"format", "runs", "hypotheses", "amendments", "forecast"})
         runs = {name: g.registered() for name, g in self.runs.items() if not g.exploratory}
         hypotheses = {h.name: h.model_dump() for h in self.hypotheses if not h.exploratory}
         return _without_empty(rest | {"runs": runs, "hypotheses": hypotheses})  # type: ignore[no-any-return]
@@ -214,7 +263,7 @@ def _explain(error: ValidationError) -> str:
 
 
 def read_protocol(path: Path) -> Protocol:
-    content = _lower_keys(read_toml(path))
+    content = _lower_keys(read_settings_file(path))
     if isinstance(content.get("format"), int):
         require_format(path, content["format"], FORMAT)
     try:

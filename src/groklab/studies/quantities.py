@@ -9,6 +9,7 @@ import numpy as np
 
 from groklab.config.keys import KEYS
 from groklab.runs.run import Run
+from groklab.theories.scoring import Answer
 
 
 def _decay_rate(run: Run) -> float:
@@ -62,12 +63,17 @@ _DERIVED: dict[str, Callable[[Run], float]] = {
     "budget_ratio_from_mem": partial(budget_ratio, "t_mem"),
     "budget_ratio_from_peak": partial(budget_ratio, "t_peak"),
 }
-MEASURED = (*_MILESTONES, *_DERIVED)
+_PREDICTED = {"t_predicted": "predicted", "error": "error", "refused": "refused"}
+MEASURED = (*_MILESTONES, *_DERIVED, *_PREDICTED)
 QUANTITIES = (*MEASURED, *KEYS)
 
 
-def quantity(run: Run, name: str) -> Any:
+def quantity(run: Run, name: str, answer: Answer | None = None) -> Any:
+    """`answer` is the frozen theory's, if the run is held out."""
     if name in _DERIVED:
         return _DERIVED[name](run)
-    value = getattr(run, name) if name in _MILESTONES else run._settings.get(name)
+    if name in _PREDICTED:
+        value = getattr(answer, _PREDICTED[name], None)
+    else:
+        value = getattr(run, name) if name in _MILESTONES else run._settings.get(name)
     return math.nan if value is None else value

@@ -10,7 +10,9 @@ from groklab.runs.run import Run
 from groklab.studies.documents import Document, read_document
 from groklab.studies.evidence import Evidence
 from groklab.studies.folder import Folder
+from groklab.studies.held_out import HeldOut
 from groklab.studies.ledger import trace_hash
+from groklab.studies.locks import freeze_lock
 from groklab.studies.protocol import Group
 from groklab.studies.timestamps import can_read_tokens, stamped_time, token_path
 from groklab.studies.verdicts import judge
@@ -60,8 +62,11 @@ def _provenance(runs: Iterable[Run]) -> Document:
 
 
 def study_results(folder: Folder, evidence: Evidence) -> Document:
-    protocol, runs = folder.protocol, evidence.runs
-    judged = [(h.exploratory, judge(protocol, h, runs)) for h in protocol.hypotheses]
+    protocol, runs = folder.protocol, evidence.sound_runs()
+    freeze = freeze_lock(folder)
+    held_out = HeldOut(freeze, runs) if freeze else None
+    answers = held_out.main_answers() if held_out else None
+    judged = [(h.exploratory, judge(protocol, h, runs, answers)) for h in protocol.hypotheses]
     prose = protocol.model_dump(
         mode="json", include={"title", "question", "notes", "pilots", "amendments"}
     )
@@ -70,7 +75,10 @@ def study_results(folder: Folder, evidence: Evidence) -> Document:
         **prose,
         "hypotheses": [result for exploratory, result in judged if not exploratory],
         "exploratory": [result for exploratory, result in judged if exploratory],
-        "scores": [],
+        "scores": held_out.scores(protocol.prediction.ladder)
+        if held_out and protocol.prediction
+        else [],
+        "prediction": held_out.summary() if held_out else None,
         "groups": [_group_results(name, group, runs) for name, group in protocol.runs.items()],
         "checks": evidence.ledger.checks,
         "locks": [_lock_results(path) for path in folder.lock_paths()],

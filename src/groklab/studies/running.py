@@ -1,4 +1,6 @@
-"""Trains the runs of a locked study."""
+"""Trains the runs of a locked study. Held-out runs wait for the freeze."""
+
+from collections.abc import Mapping
 
 from groklab.config.keys import to_config
 from groklab.config.presets import PRESETS
@@ -7,30 +9,37 @@ from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.studies.folder import Folder
 from groklab.studies.ledger import Ledger, trace_hash
-from groklab.studies.locks import protocol_lock
+from groklab.studies.locks import freeze_lock, protocol_lock
 from groklab.sweeps.progress import Observer, Progress
 from groklab.sweeps.runner import train_missing
 
 
-def registering_locks(folder: Folder) -> dict[str, str]:
-    """The hash that each confirmatory run must record, by run id."""
-    lock = protocol_lock(folder)["hash"]
-    return {config.id: lock for config in folder.protocol.configs(confirmatory_only=True)}
+def registering_locks(folder: Folder) -> dict[str, str | None]:
+    """The hash that each confirmatory run must record, by run id. None until it may be trained."""
+    first, freeze = protocol_lock(folder), freeze_lock(folder)
+    fitting = {config.id: first["hash"] for config in folder.protocol.fitting_configs()}
+    return fitting | {
+        c.id: freeze["hash"] if freeze else None for c in folder.protocol.held_out_configs()
+    }
 
 
-def check_lock_of(run: Run, folder: Folder, locks: dict[str, str]) -> None:
-    if run.id in locks and run.lock != locks[run.id]:
+def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> None:
+    if run.id in locks and (run.lock is None or run.lock != locks[run.id]):
+        held_out = any(config.id == run.id for config in folder.protocol.held_out_configs())
+        lock_path = folder.lock_path("freeze" if held_out else "protocol")
         cause = "under another lock" if run.lock else "outside `groklab study run`"
         raise GroklabError(
             f"{folder.store._run_path(run.id)} was trained {cause}, "
-            f"so it does not record the hash of {folder.lock_path('protocol')}."
+            f"so it does not record the hash of {lock_path}."
         )
 
 
 def run_study(folder: Folder, jobs: int | None, observer: Observer) -> Runs:
     locks = registering_locks(folder)
     ledger = Ledger.read(folder.ledger_path)
-    configs = folder.protocol.configs()
+    configs = [
+        config for config in folder.protocol.configs() if locks.get(config.id, "exploratory")
+    ]
     for config in configs:
         if run := folder.store._finished(config.id):
             check_lock_of(run, folder, locks)

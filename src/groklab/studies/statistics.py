@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 import numpy as np
@@ -13,10 +14,14 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from groklab.config.expressions import Lookup
+from groklab.config.keys import KEYS, SEED_KEYS
 from groklab.errors import InputError
 from groklab.files import digest
+from groklab.runs.trace import finite_or_none
 from groklab.studies.formulas import compile_formula
 from groklab.studies.quantities import QUANTITIES
+from groklab.theories.noise import within_cells
+from groklab.theories.scoring import FORMS, Answer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -157,6 +162,51 @@ class Summary(Table):
         return Measurement(figures, ~np.isnan(values), {"value": values})
 
 
+class Scatter(Table):
+    """The spread between seeds: pooled within cells, and the widest range in any one cell."""
+
+    kind: Literal["scatter"]
+    value: Formula
+
+    figures: ClassVar = ("sd", "widest_range")
+
+    def describe(self) -> str:
+        return f"{self.value} within cells"
+
+    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+        values = values_of(self.value, runs)
+        defined = ~np.isnan(values)
+        cells = [tuple(str(run(key)) for key in KEYS if key not in SEED_KEYS) for run in runs]
+        found = within_cells(values[defined].tolist(), list(compress(cells, defined)))
+        return Measurement(dict(zip(self.figures, found, strict=True)), defined, {"value": values})
+
+
+class Score(Table):
+    """The share of held-out runs that the frozen theory gets right, in one form of the score."""
+
+    kind: Literal["score"]
+    tolerance: float = Field(gt=0)
+    form: Literal["generalised", "strict", "pooled", "overall"] = "generalised"
+
+    figures: ClassVar = ("share", "right", "counted")
+
+    def describe(self) -> str:
+        return f"within ±{self.tolerance:g} dex, of {FORMS[self.form]}"
+
+    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+        def hit(run: Lookup) -> bool | None:
+            predicted, t_gen = (finite_or_none(run(name)) for name in ("t_predicted", "t_gen"))
+            found = Answer(predicted, run("refused") == 1, t_gen, run("steps"))
+            return found.hit(self.tolerance, self.form)
+
+        hits = list(map(hit, runs))
+        right, counted = hits.count(True), len(hits) - hits.count(None)
+        share = right / counted if counted else math.nan
+        figures = {"share": share, "right": right, "counted": counted}
+        # The form itself says which runs count, so those that it leaves out hide nothing.
+        return Measurement(figures, np.array([h is not None for h in hits]), bounds=(share, share))
+
+
 class Custom(Table):
     """A function given to `register_statistic`, applied to the runs whose columns are defined."""
 
@@ -199,7 +249,9 @@ class Custom(Table):
         return Measurement({name: float(v) for name, v in figures.items()}, defined, per_run)
 
 
-Statistic = Annotated[Fit | Ratio | Count | Summary | Custom, Field(discriminator="kind")]
+Statistic = Annotated[
+    Fit | Ratio | Count | Summary | Scatter | Score | Custom, Field(discriminator="kind")
+]
 
 
 def register_statistic(name: str, function: CustomFunction) -> None:

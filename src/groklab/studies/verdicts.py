@@ -15,6 +15,7 @@ from groklab.studies.protocol import Hypothesis, Protocol
 from groklab.studies.quantities import quantity
 from groklab.studies.rules import Verdict
 from groklab.studies.statistics import Custom, values_of
+from groklab.theories.scoring import Answer
 
 
 def _planned(config: Config) -> Lookup:
@@ -24,8 +25,7 @@ def _planned(config: Config) -> Lookup:
 
 
 def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Config]:
-    configs = {c.id: c for group in hypothesis.runs for c in protocol.runs[group].configs}
-    ordered = [configs[id] for id in sorted(configs)]
+    ordered = sorted(protocol.configs_of(hypothesis.runs), key=lambda config: config.id)
     if hypothesis.where is None:
         return ordered
     chosen = values_of(hypothesis.where, [_planned(config) for config in ordered])
@@ -45,7 +45,13 @@ def check_formulas(protocol: Protocol) -> None:
             raise InputError(f"hypotheses[{number}]: {error}") from None
 
 
-def judge(protocol: Protocol, hypothesis: Hypothesis, trained: Mapping[str, Run]) -> Document:
+def judge(
+    protocol: Protocol,
+    hypothesis: Hypothesis,
+    trained: Mapping[str, Run],
+    answers: Mapping[str, Answer] | None = None,
+) -> Document:
+    """`answers` holds the frozen theory's predictions, by run id."""
     configs = covered_configs(protocol, hypothesis)
     runs = [
         trained[config.id].with_thresholds(hypothesis.mem_threshold, hypothesis.gen_threshold)
@@ -59,7 +65,9 @@ def judge(protocol: Protocol, hypothesis: Hypothesis, trained: Mapping[str, Run]
     verdict: Verdict | None = "undecided"
     reason: str | None = f"{len(configs) - len(runs)} of its {len(configs)} runs are not trained."
     if runs:
-        measured = statistic.measure([partial(quantity, run) for run in runs])
+        measured = statistic.measure(
+            [partial(quantity, run, answer=(answers or {}).get(run.id)) for run in runs]
+        )
         figures = measured.figures
         figure = (rule and rule.of) or next(iter(figures))
         points = [

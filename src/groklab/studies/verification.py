@@ -10,7 +10,8 @@ from groklab.studies import results
 from groklab.studies.documents import Document, differences, read_document
 from groklab.studies.evidence import Evidence, gather_evidence
 from groklab.studies.folder import Folder
-from groklab.studies.locks import code_hash, custom_statistics
+from groklab.studies.held_out import HeldOut
+from groklab.studies.locks import code_hash, custom_statistics, freeze_lock
 from groklab.studies.statistics import Custom
 from groklab.studies.timestamps import can_read_tokens, require_extra, stamped_time, token_path
 from groklab.studies.verdicts import judge
@@ -104,6 +105,11 @@ def _check_report(
     found.notes.append(f"{len(evidence.runs)} of {total} runs are trained.")
     if not folder.results_path.exists():
         return
+    freeze = freeze_lock(folder)
+    answers = HeldOut(freeze, evidence.runs).main_answers() if freeze else {}
+    if answers is None:
+        found.notes.append("The verdicts were not recomputed: the frozen theory is not registered.")
+        return
     for hypothesis in (h for h in protocol.hypotheses if not h.exploratory):
         name, statistic = hypothesis.name, hypothesis.statistic
         if name not in reported:
@@ -115,7 +121,7 @@ def _check_report(
             then = evidence.runs
             if stored["n_missing"]:  # a report from mid-study stands on the runs that it had
                 then = {run["id"]: evidence.runs[run["id"]] for run in stored["runs"]}
-            fresh = judge(protocol, hypothesis, then)
+            fresh = judge(protocol, hypothesis, then, answers)
             if changed := differences(stored, {key: fresh[key] for key in stored}, ROUNDING):
                 found.problems.append(
                     f"{folder.results_path} disagrees with the traces at {name}.{changed[0]}."

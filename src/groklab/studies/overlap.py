@@ -1,0 +1,58 @@
+"""Keeps what a study commits to apart from what has already been seen."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from groklab.config.keys import flatten
+from groklab.config.schema import Config
+from groklab.errors import GroklabError, InputError
+from groklab.runs.identity import cell_identity, training_identity
+from groklab.runs.run import SHORT_ID
+from groklab.runs.store import Store
+from groklab.studies.documents import Document
+from groklab.studies.folder import Folder
+
+OVERLAP_RULE = (
+    "Two runs overlap if they have the same task table, row for row and label for label, and the "
+    "same settings apart from seeds, budget, stop rule, thresholds and log grid."
+)
+
+
+def stores_to_search(folder: Folder, others: Iterable[str | Path]) -> list[Store]:
+    stores = [Store(path) for path in others]
+    for store in stores:
+        if not store.path.is_dir():
+            raise InputError(f"The store {store.path} does not exist.")
+    return [folder.store, *stores]
+
+
+def earlier_runs(configs: Sequence[Config], stores: Sequence[Store], role: str) -> list[Document]:
+    """Refuses if any of `configs` has been trained. Returns their cells' runs of other seeds."""
+    settings = [flatten(config.resolved()) for config in configs]
+    trained, cells = set(map(training_identity, settings)), set(map(cell_identity, settings))
+    seen = {}
+    for store in stores:
+        runs = [
+            r for r in store.runs() if r.status != "crashed" and cell_identity(r._settings) in cells
+        ]
+        found = [store._run_path(r.id) for r in runs if training_identity(r._settings) in trained]
+        half_trained = (store._checkpoint_path(config.id) for config in configs)
+        found += [path for path in half_trained if path.exists()]
+        if found:
+            raise GroklabError(
+                f"Refusing: {len(found)} {role} run(s) already exist, such as {found[0]}. "
+                "Register fresh seeds, and disclose the earlier runs as a pilot."
+            )
+        seen |= {r.id: {"id": r.id, "seed": r.config["seed"], "status": r.status} for r in runs}
+    return list(seen.values())
+
+
+def refuse_overlap(fitting: Iterable[Config], held_out: Iterable[Config]) -> None:
+    cells = {cell_identity(flatten(config.resolved())): config for config in fitting}
+    for config in held_out:
+        if twin := cells.get(cell_identity(flatten(config.resolved()))):
+            task = " ".join(f"task.{key}={value}" for key, value in config.task.resolved().items())
+            raise GroklabError(
+                f"Refusing: the held-out run {config.id[:SHORT_ID]} ({task}) overlaps the fitting "
+                f"run {twin.id[:SHORT_ID]}. {OVERLAP_RULE}"
+            )

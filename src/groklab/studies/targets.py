@@ -1,0 +1,40 @@
+"""What a lock checks in a study that tests a theory."""
+
+from groklab.config.schema import Config
+from groklab.errors import GroklabError
+from groklab.studies.folder import Folder, earlier_studies
+from groklab.studies.overlap import refuse_overlap
+from groklab.studies.statistics import Score
+from groklab.studies.verdicts import covered_configs
+from groklab.theories.noise import PUBLISHED_NOISE
+from groklab.theories.registry import find_theory
+
+
+def fitting_configs(folder: Folder) -> list[Config]:
+    earlier = [
+        c for study in earlier_studies(folder) for c in study.protocol.confirmatory_configs()
+    ]
+    return [*earlier, *folder.protocol.fitting_configs()]
+
+
+def check_prediction_plan(folder: Folder) -> None:
+    """Refuses overlapping sets, and a target that seed noise puts out of any theory's reach."""
+    protocol = folder.protocol
+    assert protocol.prediction
+    refuse_overlap(fitting_configs(folder), protocol.held_out_configs())
+    if find_theory(protocol.prediction.theory).tier != "config":
+        return
+    for hypothesis in protocol.hypotheses:
+        statistic, rule = hypothesis.statistic, hypothesis.rule
+        if hypothesis.exploratory or not (rule and isinstance(statistic, Score)):
+            continue
+        attention = [c.model.kind == "transformer" for c in covered_configs(protocol, hypothesis)]
+        ceiling = PUBLISHED_NOISE.ceiling(statistic.tolerance, attention)
+        target = max(rule.min or 0, rule.above or 0)
+        if target > ceiling:
+            raise GroklabError(
+                f"Refusing: {hypothesis.name} asks for {target:g} within ±{statistic.tolerance:g} "
+                f"dex, above the noise ceiling of {ceiling:.2f}. Seeds alone scatter these runs so "
+                "widely that no theory can do better from the config. Widen the tolerance or "
+                "lower the target."
+            )

@@ -1,0 +1,1 @@
+"""The candidate theories. Each module lists its own in THEORIES."""

@@ -1,0 +1,145 @@
+"""Fits a theory by censored likelihood: log10 t_gen is normal around the theory's value.
+
+A run that exhausts its budget adds the probability of generalising later than that.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groklab.theories.cases import Reading
+from groklab.theories.inputs import Inputs
+from groklab.theories.theory import Constants, Refusal, Terms, Theory, linear
+
+Floats = NDArray[np.float64]
+
+# The scatter law: ln σ = base + attention·[transformer] + fraction·(f − 0.6).
+SCATTER_START = {"sigma_base": math.log(0.3), "sigma_attention": 0.0, "sigma_fraction": 0.0}
+SCATTER_BOUND = 7.0  # a cell without any spread would otherwise send σ to zero
+RANK_TOLERANCE = 1e-6
+NUDGE = 1e-6
+
+
+def _scatter_terms(inputs: Inputs) -> list[float]:
+    return [1, inputs.has_attention, inputs.fraction - 0.6]
+
+
+@dataclass(frozen=True)
+class Fit:
+    constants: dict[str, float]
+    scatter: dict[str, float]
+    unidentified: list[str]  # left at their starting values
+    n: int
+    n_censored: int
+
+    def predict(self, theory: Theory, terms: Terms) -> float:
+        """t_gen, in steps. Raises Refusal."""
+        if self.n == self.n_censored:
+            raise Refusal("The theory was fitted on no run that generalised.")
+        if theory.objection and (reason := theory.objection(terms, self.constants)):
+            raise Refusal(reason)
+        log_step = float(theory.law(terms, self.constants))
+        if not math.isfinite(log_step):
+            raise Refusal("The theory gives no finite number here.")
+        return float(10 ** min(max(log_step, 0), 15))
+
+
+def _identified(jacobian: Floats) -> list[int]:
+    """Each column that the columns chosen before it cannot imitate."""
+    chosen: list[int] = []
+    for column in range(jacobian.shape[1]):
+        if np.linalg.matrix_rank(jacobian[:, [*chosen, column]], RANK_TOLERANCE) > len(chosen):
+            chosen.append(column)
+    return chosen
+
+
+def _jacobian(function: Callable[[Floats], Floats], at: Floats) -> Floats:
+    nudges = NUDGE * np.eye(len(at))
+    columns = [(function(at + nudge) - function(at - nudge)) / (2 * NUDGE) for nudge in nudges]
+    return np.reshape(columns, (len(at), len(function(at)))).T
+
+
+def usable(readings: Sequence[Reading]) -> list[Reading]:
+    """A diverged run is not censored: more steps would not have helped it."""
+    return [
+        reading
+        for reading in readings
+        if reading.terms is not None
+        and (reading.case.run.t_gen is not None or reading.case.run.status != "diverged")
+        and all(map(math.isfinite, reading.terms.values()))
+    ]
+
+
+def fit_theory(theory: Theory, readings: Sequence[Reading]) -> Fit:
+    from scipy import optimize, special
+
+    readings = usable(readings)
+    runs = [reading.case.run for reading in readings]
+    seen = np.array([run.t_gen is not None for run in runs], bool)
+    names, start = list(theory.constants), np.array(list(theory.constants.values()), float)
+    if not seen.any():
+        return Fit(
+            dict(theory.constants), SCATTER_START, [*names, *SCATTER_START], len(runs), len(runs)
+        )
+
+    all_terms: list[Any] = [reading.terms for reading in readings]
+    terms = {name: np.array([row[name] for row in all_terms], float) for name in all_terms[0]}
+    log_steps = np.log10([max(1, run.steps if run.t_gen is None else run.t_gen) for run in runs])
+    families = [reading.case.inputs.family for reading in readings]
+    sizes = Counter(families)
+    weights = np.array([sizes[name] ** (-0.5 * theory.balance_families) for name in families])
+    weights /= weights.sum()
+    scatter_terms = np.array([_scatter_terms(reading.case.inputs) for reading in readings], float)
+
+    def mean(values: Floats) -> Floats:
+        constants: Constants = dict(zip(names, values, strict=True))
+        return np.broadcast_to(theory.law(terms, constants), len(runs))
+
+    # Censored runs only bound a constant from one side, so they cannot identify it.
+    first_jacobian = _jacobian(mean, start)
+    free, free_scatter = _identified(first_jacobian[seen]), _identified(scatter_terms[seen])
+    # In these coordinates the terms are orthonormal, and the search takes a few dozen steps.
+    basis = np.zeros((len(start), len(free)))
+    basis[free] = np.linalg.inv(
+        np.linalg.qr(first_jacobian[:, free] * weights[:, None] ** 0.5, "r")
+    )
+
+    def unpack(point: Floats) -> tuple[Floats, Floats]:
+        scatter = np.array(list(SCATTER_START.values()))
+        scatter[free_scatter] = point[len(free) :]
+        return start + basis @ point[: len(free)], scatter
+
+    def cost_and_gradient(point: Floats) -> tuple[float, Floats]:
+        values, scatter = unpack(point)
+        log_sigma = scatter_terms @ scatter
+        z = (log_steps - mean(values)) / np.exp(log_sigma)
+        cost = np.where(seen, z**2 / 2 + log_sigma, -special.log_ndtr(-z))
+        hazard = math.sqrt(2 / math.pi) / special.erfcx(z / math.sqrt(2))
+        pull = np.where(seen, z, hazard)
+        jacobian = first_jacobian if theory.law is linear else _jacobian(mean, values)
+        d_mean = -(weights * pull / np.exp(log_sigma)) @ jacobian @ basis
+        d_scatter = (weights * (seen - pull * z)) @ scatter_terms[:, free_scatter]
+        return float(weights @ cost), np.concatenate([d_mean, d_scatter])
+
+    best = optimize.minimize(
+        cost_and_gradient,
+        np.concatenate([np.zeros(len(free)), np.array(list(SCATTER_START.values()))[free_scatter]]),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(None, None)] * len(free) + [(-SCATTER_BOUND, SCATTER_BOUND)] * len(free_scatter),
+        options={"ftol": 1e-13, "gtol": 1e-8},
+    )
+    values, scatter = unpack(best.x)
+    fitted = {names[i] for i in free} | {list(SCATTER_START)[i] for i in free_scatter}
+    return Fit(
+        constants=dict(zip(names, np.round(values, 6).tolist(), strict=True)),
+        scatter=dict(zip(SCATTER_START, np.round(scatter, 6).tolist(), strict=True)),
+        unidentified=[name for name in (*names, *SCATTER_START) if name not in fitted],
+        n=len(runs),
+        n_censored=int((~seen).sum()),
+    )

@@ -1,0 +1,149 @@
+"""Scores predictions against runs. Errors are in dex: log10(predicted / observed)."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from groklab.theories.cases import Case, Reading
+from groklab.theories.fitting import Fit
+from groklab.theories.noise import Noise
+from groklab.theories.theory import Refusal, Theory
+
+LADDER = (0.15, 0.30, 0.50)
+MAIN_TOLERANCE = 0.30
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A prediction beside what happened. Without a number or a refusal, it is counted apart."""
+
+    predicted: float | None
+    refused: bool
+    t_gen: float | None
+    steps: float
+
+    @property
+    def error(self) -> float | None:
+        if self.predicted is None or self.t_gen is None:
+            return None
+        return math.log10(self.predicted / max(self.t_gen, 1))
+
+    def hit(self, tolerance: float, form: str) -> bool | None:
+        """Whether it counts as right in this form of the score, or None if it does not count."""
+        generalised = self.t_gen is not None
+        if self.refused:
+            return {"overall": not generalised, "strict": False if generalised else None}.get(form)
+        if self.predicted is None:
+            return None
+        if self.error is not None:
+            return abs(self.error) <= tolerance
+        return self.predicted > self.steps if form in ("pooled", "overall") else None
+
+
+FORMS = {
+    "generalised": "runs that generalised and got a number",
+    "strict": "runs that generalised, with a refusal as a miss",
+    "pooled": "runs that got a number; a censored one is right if the number is past its budget",
+    "overall": "all runs: as pooled, and a refusal is right if the run did not generalise",
+}
+
+Answered = tuple[Case, Answer]
+
+
+def answer_of(case: Case, predicted: float | None, refused: bool) -> Answered:
+    return case, Answer(predicted, refused, case.run.t_gen, case.run.steps)
+
+
+def answer(theory: Theory, fit: Fit, reading: Reading) -> Answered:
+    if reading.terms is None:
+        return answer_of(reading.case, None, reading.refused is not None)
+    try:
+        return answer_of(reading.case, fit.predict(theory, reading.terms), False)
+    except Refusal:
+        return answer_of(reading.case, None, True)
+
+
+def share(answers: Sequence[Answered], tolerance: float, form: str) -> float | None:
+    hits = [hit for _, a in answers if (hit := a.hit(tolerance, form)) is not None]
+    return sum(hits) / len(hits) if hits else None
+
+
+def _bootstrap(answers: Sequence[Answered], tolerance: float, form: str) -> list[float] | None:
+    """A 95% interval. Whole cells are resampled, because their seeds succeed or fail together."""
+    cells = [
+        [a.hit(tolerance, form) for _, a in group] for group in grouped(answers, _cell).values()
+    ]
+    tallies = np.array([(hits.count(True), len(hits) - hits.count(None)) for hits in cells])
+    tallies = tallies[tallies[:, 1] > 0] if cells else tallies
+    if len(tallies) < 2:
+        return None
+    drawn = np.random.RandomState(0).randint(len(tallies), size=(RESAMPLES, len(tallies)))
+    shares = tallies[drawn, 0].sum(axis=1) / tallies[drawn, 1].sum(axis=1)
+    return [round(float(end), 4) for end in np.quantile(shares, [0.025, 0.975])]
+
+
+def _cell(case: Case) -> Hashable:
+    return case.cell
+
+
+def family_of(case: Case) -> str:
+    return case.inputs.family
+
+
+def grouped(answers: Sequence[Answered], key: Callable[[Case], Any]) -> dict[Any, list[Answered]]:
+    groups: dict[Any, list[Answered]] = {}
+    for answered in answers:
+        groups.setdefault(key(answered[0]), []).append(answered)
+    return groups
+
+
+def errors_of(answers: Sequence[Answered]) -> list[float]:
+    return [a.error for _, a in answers if a.error is not None]
+
+
+def _family_row(name: str, answers: Sequence[Answered]) -> dict[str, Any]:
+    errors = errors_of(answers)
+    return {
+        "family": name,
+        "n": len(answers),
+        "n_scored": len(errors),
+        "median_error": round(median(errors), 4) if errors else None,
+        "within": share(answers, MAIN_TOLERANCE, "generalised"),
+    }
+
+
+def score(
+    answers: Sequence[Answered], noise: Noise | None, ladder: Sequence[float] = LADDER
+) -> dict[str, Any]:
+    """`noise` gives the ceiling, which binds only a theory that sees nothing but the config."""
+    attention = [case.inputs.has_attention for case, a in answers if a.error is not None]
+    rungs = [
+        {"tolerance": tolerance}
+        | {form: share(answers, tolerance, form) for form in FORMS}
+        | {
+            f"{form}_interval": _bootstrap(answers, tolerance, form)
+            for form in ("generalised", "pooled")
+        }
+        | {"ceiling": noise.ceiling(tolerance, attention) if noise and attention else None}
+        for tolerance in ladder
+    ]
+    return {
+        "n": len(answers),
+        "n_scored": len(attention),
+        "n_censored": sum(a.predicted is not None and a.t_gen is None for _, a in answers),
+        "n_refused": sum(a.refused for _, a in answers),
+        "n_refused_rightly": sum(a.refused and a.t_gen is None for _, a in answers),
+        "n_apart": sum(a.predicted is None and not a.refused for _, a in answers),
+        "ladder": rungs,
+        "families": [_family_row(*item) for item in sorted(grouped(answers, family_of).items())],
+    }
+
+
+def main_rung(scored: dict[str, Any]) -> dict[str, Any]:
+    rungs: list[dict[str, Any]] = scored["ladder"]
+    return min(rungs, key=lambda rung: abs(rung["tolerance"] - MAIN_TOLERANCE))
