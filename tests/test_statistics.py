@@ -154,7 +154,8 @@ def test_formulas(text, expected):
 
 @pytest.mark.parametrize(
     "text",
-    ["__import__('os')", "a.__class__", "[a]", "lambda: 1", "a ^ 2", "ln(a, 2)", "a +", "-" * 499 + "a", "\0", "None", "'x' * 3"],
+    ["__import__('os')", "a.__class__", "[a]", "lambda: 1", "a ^ 2", "ln(a, 2)", "a +",
+     "-" * 499 + "a", "\0", "None", "'x' * 3"],
 )  # fmt: skip
 def test_anything_else_is_refused(text):
     with pytest.raises(InputError):

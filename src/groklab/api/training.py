@@ -106,7 +106,7 @@ def preset_rows() -> list[dict[str, Any]]:
     ]
 
 
-def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
     import pandas as pd
 
     return pd.DataFrame(rows)
@@ -114,14 +114,14 @@ def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 def check(*specs: Spec) -> pd.DataFrame:
     """Check a config's gradients against finite differences, and its decay against the formula."""
-    return _table(check_rows(*specs))
+    return as_table(check_rows(*specs))
 
 
 def presets() -> pd.DataFrame:
     """Each preset's name, description and resolved config."""
-    return _table(preset_rows())
+    return as_table(preset_rows())
 
 
 def list_tasks() -> pd.DataFrame:
     """Each task family's name, formula and size keys."""
-    return _table(family_rows())
+    return as_table(family_rows())

@@ -3,8 +3,10 @@
 from typer import Typer
 
 from groklab.api import training as api
-from groklab.cli.options import AsJson
+from groklab.api.prediction import describe_task
+from groklab.cli.options import AsJson, Specs
 from groklab.cli.output import print_json, print_table
+from groklab.config.keys import flatten
 from groklab.config.presets import PRESETS
 from groklab.report.text import TextTable, text_of
 from groklab.tasks.build import family_rows
@@ -39,3 +41,16 @@ def list_tasks(as_json: AsJson = False) -> None:
     rows = [list(row.values()) for row in family_rows()]
     note = "With task.p, operands run from 0 to p − 1 and the result is taken mod p."
     return print_table(TextTable(["task.name", "target", "default size"], rows, note), wrap=True)
+
+
+@tasks.command()
+def describe(specs: Specs = None, as_json: AsJson = False) -> None:
+    """Measure a task's table: task.name=..., task.rule=... or task.table=FILE.csv."""
+    described = describe_task(*specs or [])
+    if as_json:
+        return print_json(described)
+    rows = [
+        [key.removeprefix("measures."), f"{value:,.7g}"]
+        for key, value in flatten(described).items()
+    ]
+    return print_table(TextTable(["property", "value"], rows))

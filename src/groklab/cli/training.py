@@ -6,11 +6,13 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from groklab.api import training as api
+from groklab.api.prediction import plan
 from groklab.cli.options import AsJson, Force, Jobs, Specs, StorePath
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
 from groklab.files import check_output_path
 from groklab.report.curves import MAX_PLOTTED_RUNS
 from groklab.report.figures import FIGURE_SUFFIXES
+from groklab.report.scores import plan_table
 from groklab.report.text import cell_table, check_table, run_description
 from groklab.runs.store import DEFAULT_STORE
 
@@ -44,9 +46,16 @@ def sweep(
         Path | None,
         Option(metavar="FILE", help="Where the curves go. Without --json, sweep.png in the store."),
     ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Train nothing: estimate steps and time, and check budgets.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train every combination of values, such as optimizer.weight_decay=0.3,1 seed=0..2."""
+    if dry_run:
+        estimate = plan(*specs or [], store=store, jobs=jobs, force=force)
+        print_json(estimate) if as_json else print_table(plan_table(estimate))
+        return
     if plot:
         check_output_path(plot, FIGURE_SUFFIXES)
     runs = api.sweep(*specs or [], store=store, jobs=jobs, force=force)

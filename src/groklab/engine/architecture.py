@@ -53,12 +53,15 @@ class Architecture:
         """Matrices are stored [inputs, outputs]. The order decides each one's random draws."""
         return list(self._transformer() if self.kind == "transformer" else self._mlp())
 
+    @property
+    def size(self) -> int:
+        return sum(math.prod(parameter.shape) for parameter in self.parameters())
+
     def check_size(self) -> None:
-        count = sum(math.prod(parameter.shape) for parameter in self.parameters())
-        if count > MAX_PARAMETERS:
+        if self.size > MAX_PARAMETERS:
             raise InputError(
                 f"model.width={self.width} model.layers={self.layers} gives this {self.kind} "
-                f"{count:,} parameters, over the limit of {MAX_PARAMETERS:,}."
+                f"{self.size:,} parameters, over the limit of {MAX_PARAMETERS:,}."
             )
 
     def _dense(self, name: str, inputs: int, outputs: int, role: Role) -> Iterator[Parameter]:

@@ -18,10 +18,14 @@ def next_log_step(logged: int, train: TrainConfig) -> int:
     return logged + train.log_every
 
 
+def stop_after(t_gen: int) -> int:
+    return math.ceil(135 * t_gen / 100) + 10  # 1.35 is not exact in binary
+
+
 def last_step(t_gen: int | None, train: TrainConfig) -> int:
     if t_gen is None or train.stop == "budget":
         return train.steps
-    return min(train.steps, math.ceil(135 * t_gen / 100) + 10)  # 1.35 is not exact in binary
+    return min(train.steps, stop_after(t_gen))
 
 
 @lru_cache(maxsize=2)

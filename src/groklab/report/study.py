@@ -17,10 +17,12 @@ from groklab.report.blocks import (
 )
 from groklab.report.curves import MAX_PLOTTED_RUNS, curves_figure
 from groklab.report.fits import can_draw, fits_figure
+from groklab.report.held_out import held_out_blocks
 from groklab.report.text import MISSING, TextTable, cell_table, check_table, quantity_text
 from groklab.runs.run import SHORT_ID, Run
 from groklab.studies.documents import Document
 from groklab.studies.folder import Folder
+from groklab.studies.locks import freeze_lock
 from groklab.studies.protocol import Protocol
 from groklab.studies.results import group_runs
 
@@ -143,11 +145,14 @@ def _record(protocol: Protocol, results: Document) -> Iterator[Block]:
     yield Bullets([fact for fact in facts if fact])
 
 
-def _blocks(protocol: Protocol, results: Document, runs: Mapping[str, Run]) -> Iterator[Block]:
+def _blocks(folder: Folder, results: Document, runs: Mapping[str, Run]) -> Iterator[Block]:
+    protocol, freeze = folder.protocol, freeze_lock(folder)
     yield Paragraph(results["question"])
     yield Heading("Verdicts")
     yield from map(_finding, results["hypotheses"])
     yield Paragraph(results["notes"])
+    if freeze:
+        yield from held_out_blocks(results, freeze)
     yield Heading("Confirmatory runs")
     yield from _part(protocol, results, runs, "hypotheses")
     if results["exploratory"] or any(group["exploratory"] for group in results["groups"]):
@@ -163,7 +168,7 @@ def html_path(folder: Folder) -> Path:
 
 
 def write_report(folder: Folder, results: Document, runs: Mapping[str, Run]) -> None:
-    blocks = list(_blocks(folder.protocol, results, runs))
+    blocks = list(_blocks(folder, results, runs))
     write_atomically(html_path(folder), to_html(results["title"], blocks))
     write_atomically(html_path(folder).with_suffix(".md"), to_markdown(results["title"], blocks))
     write_atomically(folder.results_path, pretty_json(results))

@@ -79,6 +79,12 @@ class Store:
     def _checkpoint_path(self, id: str) -> Path:
         return self.path / "checkpoints" / f"{id}.safetensors"
 
+    def _has_finished(self, id: str) -> bool:
+        try:
+            return read_run(self._run_path(id)).status != "crashed"
+        except GroklabError:
+            return False
+
     def _finished(self, id: str) -> Run | None:
         """The run, unless it needs training. A damaged file is set aside, not overwritten."""
         path = self._run_path(id)

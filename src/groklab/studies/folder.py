@@ -62,7 +62,7 @@ def bundled(name: str) -> Folder:
 
 
 def earlier_studies(folder: Folder) -> list[Folder]:
-    """The studies whose runs join this one's fitting set: folders beside it, or else bundled ones."""
+    """The studies whose runs join this one's fitting set: beside it, or else bundled."""
     prediction = folder.protocol.prediction
     beside = {
         name: Folder(folder.path.resolve().parent / name)

@@ -13,9 +13,9 @@ from groklab.studies.ledger import trace_hash
 from groklab.studies.locks import issue_lock, protocol_lock, refuse_second_issue
 from groklab.studies.overlap import OVERLAP_RULE, earlier_runs, stores_to_search
 from groklab.studies.targets import check_prediction_plan, fitting_configs
-from groklab.theories.cases import cases_of, read_cases
-from groklab.theories.domain import domain_of
-from groklab.theories.fitting import Fit, usable
+from groklab.theories.cases import cases_of
+from groklab.theories.domain import fitted_domain
+from groklab.theories.fitting import Fit
 from groklab.theories.inputs import Inputs
 from groklab.theories.registry import THEORIES, find_theory
 from groklab.theories.theory import Refusal, Theory
@@ -80,7 +80,7 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
             "families": len({case.inputs.family for case in cases}),
             "traces_sha256": digest({run.id: trace_hash(run) for run in runs}),
             "noise": measured_noise(cases)._asdict(),
-            "domain": domain_of([r.case.inputs for r in usable(read_cases(theory, cases))]),
+            "domain": fitted_domain(theory, cases),
         },
         "held_out": [config.id for config in configs],
         "theories": entries,

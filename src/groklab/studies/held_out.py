@@ -53,8 +53,8 @@ class HeldOut:
         for entry in self.freeze["theories"]:
             if (answers := self._answers(entry)) is None:
                 continue
-            low, high = entry["interval"] or (None, None)
-            inside = [low <= -error <= high for error in errors_of(answers) if entry["interval"]]
+            span = entry["interval"]
+            inside = [span[0] <= -error <= span[1] for error in errors_of(answers) if span]
             scores.append(
                 {key: entry[key] for key in ("theory", "tier")}
                 | score(answers, noise if entry["tier"] == "config" else None, ladder)

@@ -30,7 +30,7 @@ def earlier_runs(configs: Sequence[Config], stores: Sequence[Store], role: str) 
     """Refuses if any of `configs` has been trained. Returns their cells' runs of other seeds."""
     settings = [flatten(config.resolved()) for config in configs]
     trained, cells = set(map(training_identity, settings)), set(map(cell_identity, settings))
-    seen = {}
+    seen: dict[str, Document] = {}
     for store in stores:
         runs = [
             r for r in store.runs() if r.status != "crashed" and cell_identity(r._settings) in cells

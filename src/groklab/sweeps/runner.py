@@ -37,6 +37,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def worker_count(jobs: int | None) -> int:
+    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+        raise InputError(f"--jobs {jobs} is not allowed. It must be from 1 to {MAX_JOBS}.")
+    return jobs or usable_cores()
+
+
 @cache
 def _say_once_if_slow() -> None:
     if not available_kernels():
@@ -56,8 +62,7 @@ def train_missing(
     locks: Mapping[str, str | None] | None = None,
 ) -> Runs:
     """The run of every config, in order. `locks` gives the lock to record, by run id."""
-    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
-        raise InputError(f"--jobs {jobs} is not allowed. It must be from 1 to {MAX_JOBS}.")
+    workers = worker_count(jobs)
     runs = {config.id: run for config in configs if (run := store._finished(config.id))}
     if force:
         runs = {}
@@ -69,7 +74,7 @@ def train_missing(
         check_folder(store.path)
         chosen_kernel()
         _say_once_if_slow()
-        workers = min(jobs or usable_cores(), len(missing))
+        workers = min(workers, len(missing))
         runs |= _Sweep(missing, store, workers, force, observer, locks or {}).run()
     return Runs(runs[config.id] for config in configs)
 
@@ -157,9 +162,8 @@ class _Sweep:
         return self._report()
 
     def _end(self, slot: int, run: Run) -> None:
-        if run.status != "crashed" or not self.store._finished(
-            run.id
-        ):  # a crash replaces no result
+        # A crash under --force must not replace a result.
+        if run.status != "crashed" or not self.store._has_finished(run.id):
             run = self.store._save(run)
         del self.jobs[slot]
         self._record(run)

@@ -42,7 +42,7 @@ class Description:
 
     @property
     def critical_fraction(self) -> float:
-        """f_c: the share of rows that it takes to meet every unknown, as a coupon collector would."""
+        """f_c: the share of rows that a coupon collector needs to meet every unknown."""
         return self.unknowns * math.log(self.unknowns) / self.rows
 
     def to_dict(self) -> dict[str, Any]:

@@ -104,7 +104,7 @@ def read_cases(theory: Theory, cases: Sequence[Case], pool: Sequence[Case] = ())
     def read(case: Case) -> Reading:
         inputs = inputs_for(theory, case, pool or cases)
         try:
-            return Reading(case, inputs and theory.terms(inputs))
+            return Reading(case, theory.terms(inputs) if inputs else None)
         except Refusal as refusal:
             return Reading(case, refused=str(refusal))
 

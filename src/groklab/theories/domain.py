@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from groklab.config.keys import SEED_KEYS
+from groklab.theories.cases import Case, read_cases
+from groklab.theories.fitting import usable
 from groklab.theories.inputs import Inputs
+from groklab.theories.theory import Theory
 
 Domain = dict[str, Any]
 
@@ -23,8 +26,9 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def domain_of(fitted: Sequence[Inputs]) -> Domain:
+def fitted_domain(theory: Theory, cases: Sequence[Case]) -> Domain:
     """The families, and for each kind of model, the values that each setting took."""
+    fitted = [reading.case.inputs for reading in usable(read_cases(theory, cases))]
     values: dict[str, dict[str, set[Any]]] = {}
     for inputs in fitted:
         for key, value in _features(inputs).items():

@@ -1,6 +1,5 @@
 """All that a theory is shown. It never sees a run, whose length alone would give t_gen away."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -32,8 +31,7 @@ class Inputs:
     def of(cls, config: Config) -> Self:
         settings = {k: v for k, v in flatten(config.resolved()).items() if k not in WATCHING_KEYS}
         task, table = describe(config.task), build_table(config.task)
-        count = sum(math.prod(p.shape) for p in Architecture.of(config, table).parameters())
-        return cls(MappingProxyType(settings), task, table, count)
+        return cls(MappingProxyType(settings), task, table, Architecture.of(config, table).size)
 
     @property
     def decay_rate(self) -> float:
@@ -54,6 +52,5 @@ class Inputs:
 
     @property
     def family(self) -> str:
-        return next(
-            self.config[k] for k in ("task.name", "task.rule", "task.table") if k in self.config
-        )  # type: ignore[no-any-return]
+        keys = ("task.name", "task.rule", "task.table")
+        return str(next(self.config[key] for key in keys if key in self.config))

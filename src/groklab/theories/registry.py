@@ -14,7 +14,9 @@ from groklab.theories.candidates import (
 from groklab.theories.theory import Theory
 
 _MODULES = (baselines, law, repairs, empirical, rivals, kramers, norms, probes)
-BUILT_IN = {theory.name: theory for module in _MODULES for theory in module.THEORIES}
+BUILT_IN: dict[str, Theory] = {
+    theory.name: theory for module in _MODULES for theory in module.THEORIES
+}
 THEORIES = dict(BUILT_IN)
 
 

@@ -51,7 +51,7 @@ def leave_out(
 
 
 def _interval(families: Iterable[Sequence[float]]) -> list[float] | None:
-    """Dex to add to a prediction for an 80% interval. Each family's errors weigh the same in all."""
+    """Dex to add to a prediction for an 80% interval. Every family weighs the same."""
     errors = [family for family in families if family]
     if not errors:
         return None
@@ -139,3 +139,18 @@ def leaderboard(theories: Iterable[Theory], cases: Sequence[Case]) -> list[dict[
         ]
 
     return sorted((evaluate(theory, cases) for theory in theories), key=merit, reverse=True)
+
+
+def headline(entry: dict[str, Any]) -> dict[str, Any]:
+    """A leaderboard entry's main figures: shares of generalised runs within ±0.30 dex."""
+    family_out, fit = entry["leave_one_family_out"], entry["fit"]
+    axes = [value for value in entry["leave_one_axis_out"].values() if value is not None]
+    return {
+        "theory": entry["theory"],
+        "tier": entry["tier"],
+        "constants": len(fit["constants"].keys() - set(fit["unidentified"])),
+        "in_sample": main_rung(entry["in_sample"])["generalised"],
+        "family_out": main_rung(family_out)["generalised"],
+        "worst_axis": min(axes, default=None),
+        "held_out": main_rung(entry["held_out"])["generalised"] if "held_out" in entry else None,
+    } | {key: family_out[key] for key in ("n_scored", "n_refused", "n_apart")}

@@ -35,7 +35,7 @@ def _variant(name: str, without: str | None, formula: str) -> Theory:
     return Theory(
         name=name,
         formula=formula,
-        source=f"{'An ablation of the' if without else 'The'} grokking-step paper's law, section 3.",
+        source=f"The grokking-step paper, section 3{', with one part removed' if without else ''}.",
         terms=partial(_terms, without),
         constants={"log_A0": 0, "v": 1, "w": 0, "gamma": 0},
     )

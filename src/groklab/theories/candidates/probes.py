@@ -57,7 +57,7 @@ THEORIES = [
     ),
     Theory(
         name="early-test",
-        formula="t = A · 10^(a·test_acc) · (test_loss / its start)^b / (lr·decay), at the window's end",
+        formula="t = A · 10^(a·test_acc) · (test_loss / its start)^b / (lr·decay), at step 300",
         source="groklab's. It reads the test set, which the other probes do not.",
         tier="probe",
         terms=_early_test_scores,

@@ -46,7 +46,7 @@ THEORIES = [
     Theory(
         name="ridge",
         formula="t = ln((m − n)·α² / (8mε)) / (2.02 · lr·decay), for m parameters and n rows",
-        source="Xu et al., arXiv 2601.19791, equation 8: a bound for linear models, used as a guess.",
+        source="Xu et al., arXiv 2601.19791, equation 8: a lower bound for linear models.",
         terms=_ridge,
         constants={"ln_epsilon": log(0.01)},
         law=lambda t, c: np.log10(np.maximum((t["excess"] - c["ln_epsilon"]) / t["rate"], 1)),

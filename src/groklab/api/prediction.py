@@ -1,0 +1,86 @@
+"""Predicting the grokking step, and fitting and comparing theories, from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from groklab.api.training import Spec, as_table, configs_of
+from groklab.errors import InputError
+from groklab.runs.run import Run
+from groklab.runs.store import DEFAULT_STORE, Store
+from groklab.sweeps.runner import worker_count
+from groklab.tasks.measures import describe
+from groklab.theories.cases import Case, cases_of
+from groklab.theories.domain import fitted_domain
+from groklab.theories.planning import plan_sweep
+from groklab.theories.predicting import FittedTheory, Prediction, shipped, shipped_theory
+from groklab.theories.registry import THEORIES, find_theory
+from groklab.theories.theory import Theory
+from groklab.theories.validation import evaluate, headline, leaderboard
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def predict(*specs: Spec, theory: str | FittedTheory | None = None) -> Prediction:
+    """Predict t_gen without training, by a shipped theory's name or one from `fit_theory`.
+
+    Example: predict("transformer", {"task.p": 59, "optimizer.weight_decay": 0.3})
+    """
+    (config,) = configs_of(specs, single=True)
+    fitted = theory if isinstance(theory, FittedTheory) else shipped_theory(theory)
+    return fitted._predict(config)
+
+
+def plan(
+    *specs: Spec,
+    store: Store | str | Path = DEFAULT_STORE,
+    jobs: int | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Estimate the steps and time that `sweep` would take, as `sweep --dry-run` does."""
+    store = store if isinstance(store, Store) else Store(store)
+    return plan_sweep(configs_of(specs), store, shipped_theory(), worker_count(jobs), force)
+
+
+def describe_task(*specs: Spec) -> dict[str, Any]:
+    """A task's size and its seven complexity measures."""
+    (config,) = configs_of(specs, single=True)
+    return describe(config.task).to_dict()
+
+
+def _cases(runs: Iterable[Run]) -> list[Case]:
+    cases = cases_of({run.id: run for run in runs}.values())
+    if not any(case.run.t_gen is not None for case in cases):
+        raise InputError(f"A fit needs runs that generalised, and these {len(cases)} hold none.")
+    return cases
+
+
+def fit_theory(theory: str | Theory, runs: Iterable[Run]) -> FittedTheory:
+    """Fit a theory to runs by censored likelihood, and cross-validate it."""
+    theory, cases = find_theory(theory), _cases(runs)
+    return FittedTheory(theory, evaluate(theory, cases), fitted_domain(theory, cases))
+
+
+def leaderboard_entries(
+    runs: Iterable[Run] | None, theories: Iterable[str | Theory] | None
+) -> list[dict[str, Any]]:
+    chosen = list(map(find_theory, theories or THEORIES))
+    if runs is not None:
+        return leaderboard(chosen, _cases(runs))
+    names = {theory.name for theory in chosen}
+    return [entry for entry in shipped()["theories"] if entry["theory"] in names]
+
+
+def compare_theories(
+    runs: Iterable[Run] | None = None, theories: Iterable[str | Theory] | None = None
+) -> pd.DataFrame:
+    """The leaderboard on `runs`, or without them, the one that ships with groklab."""
+    return as_table(list(map(headline, leaderboard_entries(runs, theories))))
+
+
+def list_theories() -> pd.DataFrame:
+    """Each theory's name, tier, formula and source."""
+    return as_table([theory.summary() for theory in THEORIES.values()])

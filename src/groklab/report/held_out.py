@@ -1,0 +1,109 @@
+"""The part of a report that sets a frozen theory against its held-out runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from groklab.report.blocks import Block, Bullets, Heading, Paragraph, Picture
+from groklab.report.figures import literal, new_figure, tidy
+from groklab.report.scores import (
+    WITHIN,
+    constants_table,
+    family_table,
+    ladder_table,
+    leaderboard_table,
+    rivals_table,
+    share_text,
+)
+from groklab.studies.documents import Document
+from groklab.theories.scoring import MAIN_TOLERANCE
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def _draw_predictions(axes: Axes, runs: list[Document]) -> None:
+    observed = np.array([max(1, run["t_gen"] or run["steps"]) for run in runs])
+    predicted = np.array([run["predicted"] for run in runs])
+    censored = np.array([run["t_gen"] is None for run in runs])
+    ends = np.array([min(*observed, *predicted) / 2, max(*observed, *predicted) * 2])
+    factor = 10**MAIN_TOLERANCE
+    axes.fill_between(ends, ends / factor, ends * factor, color="0.9", linewidth=0)
+    axes.plot(ends, ends, color="0.4", linewidth=0.8)
+    for number, family in enumerate(sorted({run["family"] for run in runs})):
+        own = np.array([run["family"] == family for run in runs])
+        style: Document = {"color": f"C{number % 10}", "markersize": 5, "alpha": 0.85}
+        axes.plot(
+            observed[own & ~censored],
+            predicted[own & ~censored],
+            "o",
+            label=literal(family[:24]),
+            **style,
+        )
+        axes.plot(
+            observed[own & censored], predicted[own & censored], ">", fillstyle="none", **style
+        )
+    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+    axes.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    tidy(axes, "observed t_gen", "predicted t_gen")
+
+
+def _draw_ladder(axes: Axes, ladder: list[Document]) -> None:
+    tolerances = [rung["tolerance"] for rung in ladder]
+    styles = {"ceiling": "k--", "generalised": "C0o-", "pooled": "C1s-"}
+    for form, style in styles.items():
+        axes.plot(tolerances, np.array([rung[form] for rung in ladder], float), style, label=form)
+    bands = np.array([rung["generalised_interval"] or [None, None] for rung in ladder], float)
+    axes.fill_between(tolerances, *bands.T, color="C0", alpha=0.15, linewidth=0)
+    axes.set(ylim=(0, 1.02), xticks=tolerances)
+    axes.legend(frameon=False, fontsize=9, loc="lower right")
+    tidy(axes, "tolerance (dex)", "share of runs")
+
+
+def held_out_figure(runs: list[Document], ladder: list[Document]) -> Figure:
+    figure = new_figure(11, 4.6)
+    left, right = figure.subplots(1, 2, width_ratios=[1.15, 1])
+    _draw_predictions(left, runs)
+    _draw_ladder(right, ladder)
+    return figure
+
+
+def held_out_blocks(results: Document, freeze: Document) -> Iterator[Block]:
+    frozen, forecast = results["prediction"], freeze["forecast"]
+    entry = next(entry for entry in freeze["theories"] if entry["theory"] == freeze["theory"])
+    yield Heading("Held-out predictions")
+    yield Paragraph(f"The frozen theory is {entry['theory']}: {entry['formula']}.")
+    yield Paragraph(
+        f"Forecast at the freeze: {forecast['share']:g} {WITHIN}. {forecast['description']}"
+    )
+    if forecast["risks"]:
+        yield Bullets([f"Named in advance: {risk}" for risk in forecast["risks"]])
+    numbered = [run for run in frozen["runs"] if run["predicted"] is not None]
+    if numbered:
+        tested = results["scores"][0]
+        yield Picture(
+            partial(held_out_figure, numbered, tested["ladder"]),
+            "Left: the band is a factor of two, and a triangle is a censored run at its budget. "
+            "Right: the tolerance ladder against the ceiling that seed noise sets.",
+        )
+        yield ladder_table(tested)
+        yield Paragraph(
+            f"The 80% interval covers {share_text(tested['interval_coverage'])} of those scored."
+        )
+        yield family_table(tested)
+        yield Heading("Rivals frozen at the same time", 3)
+        yield rivals_table(results["scores"])
+    corpus = frozen["corpus"]
+    yield Heading("The fit, as frozen", 3)
+    yield Paragraph(
+        f"The fitting set has {corpus['runs']} runs from {corpus['families']} families. The ceiling "
+        f"uses its spread between seeds: {corpus['noise']['transformer']:.3f} dex for "
+        f"transformers and {corpus['noise']['mlp']:.3f} for MLPs. {frozen['overlap_rule']}"
+    )
+    yield constants_table(entry["fit"])
+    yield leaderboard_table(freeze["theories"])

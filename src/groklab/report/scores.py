@@ -1,0 +1,148 @@
+"""Predictions, scores and leaderboards as text."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from groklab.report.text import MISSING, TextTable, quantity_text, short_key, text_of
+from groklab.theories.predicting import Prediction
+from groklab.theories.scoring import MAIN_TOLERANCE, main_rung
+from groklab.theories.validation import headline
+
+Record = dict[str, Any]
+
+WITHIN = f"within ±{MAIN_TOLERANCE:.2f} dex (a factor of two)"
+
+
+def share_text(value: float | None, interval: Sequence[float] | None = None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.3f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
+
+
+def prediction_text(prediction: Prediction) -> str:
+    if prediction.refused:
+        return f"No prediction from {prediction.theory}. {prediction.refused}"
+    lines = [f"t_gen ≈ {prediction.t_gen:,} steps"]
+    if prediction.interval:
+        lines += ["80% interval: {:,} to {:,}".format(*prediction.interval)]
+        lines += [f"Budget worth setting: train.steps={prediction.budget}"]
+    record, scored = "It has no held-out score.", prediction.held_out
+    if scored and scored["n"]:
+        record = (
+            f"On unseen families (study {scored['study']}), it put {scored['share']:.0%} of "
+            f"{scored['n']} generalised runs within a factor of two."
+        )
+    lines.append(f"Theory: {prediction.theory}. {record}")
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in prediction.warnings)])
+
+
+def plan_table(plan: Record) -> TextTable:
+    cells = plan["cells"]
+    keys = dict.fromkeys(key for cell in cells for key in cell["settings"])
+    varying = [key for key in keys if len({cell["settings"].get(key) for cell in cells}) > 1]
+    rows = [
+        [
+            *(text_of(cell["settings"].get(key)) for key in varying),
+            str(cell["to_train"]),
+            quantity_text("t_gen", cell["prediction"]["t_gen"]),
+            f"{cell['steps']:,}",
+            f"{cell['seconds']:,.1f}",
+            cell["warning"] or ("no prediction" if cell["prediction"]["refused"] else "ok"),
+        ]
+        for cell in cells
+    ]
+    note = (
+        f"{plan['to_train']:,} of {plan['runs']:,} runs to train: about {plan['steps']:,} steps, "
+        f"and {timedelta(seconds=round(plan['seconds']))} on {plan['workers']} core(s). "
+        "Expect this to be off by a factor of a few."
+    )
+    header = [*map(short_key, varying), "to train", "t_gen", "steps", "seconds", "budget"]
+    return TextTable(header, rows, note)
+
+
+def leaderboard_table(entries: Sequence[Record]) -> TextTable:
+    shares = {"in_sample": "in sample", "family_out": "family out", "worst_axis": "worst axis"}
+    if any("held_out" in entry for entry in entries):
+        shares["held_out"] = "held out"
+    rows = [
+        [
+            row["theory"],
+            row["tier"],
+            str(row["constants"]),
+            *(share_text(row[key]) for key in shares),
+        ]
+        + [str(row[key]) for key in ("n_scored", "n_refused", "n_apart")]
+        for row in map(headline, entries)
+    ]
+    note = (
+        f"Shares of generalised runs {WITHIN}. The counts are for the family-out score, "
+        "which ranks the theories with each refusal as a miss."
+    )
+    header = ["theory", "tier", "constants", *shares.values(), "scored", "refused", "apart"]
+    return TextTable(header, rows, note)
+
+
+def constants_table(fit: Record) -> TextTable:
+    rows = [
+        [
+            name,
+            f"{value:.4g}",
+            "unidentified: left at its start" if name in fit["unidentified"] else "fitted",
+        ]
+        for name, value in (fit["constants"] | fit["scatter"]).items()
+    ]
+    note = f"From {fit['n']} runs, of which {fit['n_censored']} are censored."
+    return TextTable(["constant", "value", "status"], rows, note)
+
+
+def ladder_table(scored: Record) -> TextTable:
+    rows = [
+        [
+            f"±{rung['tolerance']:.2f}",
+            share_text(rung["generalised"], rung["generalised_interval"]),
+            share_text(rung["pooled"], rung["pooled_interval"]),
+            share_text(rung["overall"]),
+            share_text(rung["ceiling"]),
+        ]
+        for rung in scored["ladder"]
+    ]
+    note = (
+        f"Of {scored['n']} runs, {scored['n_scored']} generalised and got a number, "
+        f"{scored['n_censored']} were censored, {scored['n_refused']} were refused "
+        f"({scored['n_refused_rightly']} rightly) and {scored['n_apart']} are counted apart. "
+        "Brackets are 95% bootstrap intervals over cells."
+    )
+    return TextTable(
+        ["dex", "generalised only", "pooled", "with refusals", "noise ceiling"], rows, note
+    )
+
+
+def family_table(scored: Record) -> TextTable:
+    rows = [
+        [
+            row["family"],
+            str(row["n"]),
+            str(row["n_scored"]),
+            MISSING if row["median_error"] is None else f"{row['median_error']:+.3f}",
+            share_text(row["within"]),
+        ]
+        for row in scored["families"]
+    ]
+    header = ["family", "runs", "scored", "median error", f"within ±{MAIN_TOLERANCE:.2f}"]
+    return TextTable(header, rows, "Errors are in dex. Positive means predicted too late.")
+
+
+def rivals_table(scores: Sequence[Record]) -> TextTable:
+    rows = [
+        [
+            scored["theory"],
+            scored["tier"],
+            share_text(main_rung(scored)["generalised"], main_rung(scored)["generalised_interval"]),
+            share_text(main_rung(scored)["pooled"]),
+            *(str(scored[key]) for key in ("n_scored", "n_refused", "n_apart")),
+        ]
+        for scored in scores
+    ]
+    header = ["theory", "tier", "generalised only", "pooled", "scored", "refused", "apart"]
+    return TextTable(header, rows, f"Shares {WITHIN}. Only the first theory has a verdict.")

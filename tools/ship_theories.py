@@ -1,0 +1,35 @@
+"""Copies a study's frozen constants and held-out scores into the package, for `groklab predict`.
+
+Usage: python -m tools.ship_theories studies/clock-2
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from groklab.studies.documents import read_document
+from groklab.studies.folder import Folder
+from groklab.theories.predicting import SHIPPED_PATH
+
+
+def shipped_from(folder: Folder) -> dict[str, Any]:
+    freeze = read_document(folder.lock_path("freeze"))
+    study = folder.path.resolve().name
+    scores = {s["theory"]: s for s in json.loads(folder.results_path.read_bytes())["scores"]}
+    return {
+        "study": study,
+        "freeze": freeze["hash"],
+        "default": freeze["theory"],
+        "domain": freeze["corpus"]["domain"],
+        "theories": [
+            {key: value for key, value in entry.items() if key != "predictions"}
+            | {"held_out": {"study": study, **scores[entry["theory"]]}}
+            for entry in freeze["theories"]
+        ],
+    }
+
+
+if __name__ == "__main__":
+    content = shipped_from(Folder(Path(sys.argv[1])))
+    SHIPPED_PATH.write_text(json.dumps(content, separators=(",", ":")) + "\n")
