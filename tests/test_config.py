@@ -62,6 +62,7 @@ def test_a_grid_has_each_distinct_config_once():
         b'\xef\xbb\xbfpreset = "transformer"\r\n\r\n[task]\r\np = 23\r\n',
         b'# A title\nPreset = "Transformer"\n[TASK]\nP = 23.0\n',
         b'preset = "transformer"\n"task.p" = "23"',
+        b'preset = "transformer"\n[task]\np = 23\n[Task]\nname = "modadd"',
     ],
 )
 def test_toml_as_people_save_it(content):
@@ -108,6 +109,8 @@ def test_bad_toml_is_named(content, cause):
         ("sweep model.width=60000 model.layers=9", "limit of 100,000,000"),
         ("sweep seed=0..99999999999", "limit of 250,000"),
         ("sweep seed=3..1", "empty range"),
+        ("sweep seed=[0,1]", "Write seed=0,1"),
+        ("sweep seed=1 mlp", "must come first"),
         ("sweep seed=1,", "empty value"),
         ("sweep seed=true", "whole number"),
         ("sweep seed=1.5", "whole number"),
@@ -116,7 +119,7 @@ def test_bad_toml_is_named(content, cause):
         ("sweep train.batch_size=0", "full, or a whole number"),
         ("sweep model.activation=tanh", "relu, gelu or square"),
         ("sweep missing.toml", "No such file"),
-        ("sweep --jobs 0", "--jobs 0"),
+        ("sweep --jobs 0", "jobs=0"),
         ("sweep --plot curves.gif", ".png"),
         ("train seed=0..1", "groklab sweep"),
     ],

@@ -74,7 +74,8 @@ def test_filters(store, filters, count):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["runs sead=1", "runs status=done", "runs show", "runs show zz", "runs --out a.xls",
+    ["runs sead=1", "runs status=done", "runs task.name=modad", "runs optimizer.lr=abc",
+     "runs collapsed=no", "runs t_gen>100", "runs show", "runs show zz", "runs --out a.xls",
      "runs --gen-threshold 95", "plot seed=9", "plot --out a.gif"],
 )  # fmt: skip
 def test_bad_requests(store, arguments):
@@ -91,6 +92,9 @@ def test_cells_count_censored_runs_apart(store):
         1,
     ]
     assert first[["t_gen", "t_gen_sd"]].tolist() == pytest.approx([120, 800**0.5])
+    assert [cell["censored"] for cell in cli("runs", "--cells", "--json").json] == [1, 0]
+    cli("runs", "--cells", "--out", "cells.csv")
+    assert pd.read_csv("cells.csv")["t_gen"].tolist() == [120, 50]
     assert "underestimate" in cli("runs", "--cells").out
 
 

@@ -48,7 +48,9 @@ def assert_not_verified(naming):
 def test_committed_results_follow_from_the_traces(name):
     folder = Folder(ROOT / "studies" / name)
     recomputed = study_results(folder, gather_evidence(folder))
-    assert differences(json.loads(folder.results_path.read_text()), recomputed, 1e-6) == []
+    committed = json.loads(folder.results_path.read_text())
+    del committed["hash"], committed["format"]
+    assert differences(committed, recomputed, 1e-6) == []
     assert recomputed["runs"] == len(folder.protocol.configs())
     assert groklab.Study(folder.path).verify().problems == []
 
@@ -132,6 +134,8 @@ def test_censored_and_untrained_runs_are_counted():
         (LOCK, '"created": "2', '"created": "1'),
         (LOCK, "{", ""),
         (LEDGER, '"checks": []', '"checks": [1]'),
+        (RESULTS.with_name("report.html"), ">holds<", ">fails<"),
+        (RESULTS.with_name("report.md"), "holds", "fails"),
         (RESULTS, '"holds"', '"fails"'),
         (RESULTS, '"statistic": -0.94', '"statistic": -0.99'),
     ],
@@ -140,6 +144,23 @@ def test_verify_names_an_edited_file(study, path, old, new):
     assert cli("study", "verify", "study").code == 0
     edit(path, old, new)
     assert_not_verified(path)
+
+
+def test_verify_recomputes_results_that_were_hashed_again(study):
+    results = json.loads(RESULTS.read_text().replace('"holds"', '"fails"'))
+    del results["hash"]
+    write_document(RESULTS, hashed(results))
+    assert_not_verified("disagrees with the traces at H.verdict")
+
+
+def test_report_does_not_accept_a_rewritten_amendment(study):
+    edit(PROTOCOL, "More decay.", "Less decay.")
+    assert cli("study", "report", "study").code == 1
+
+
+def test_force_does_not_overwrite_a_locked_run(study):
+    assert cli("train", "--store", "study/runs", "--force").code == 1
+    assert study.verify().ok
 
 
 def test_verify_finds_a_lock_that_was_hashed_again(study):
@@ -218,7 +239,7 @@ def test_run_needs_a_lock_and_a_lock_is_issued_once():
     assert LOCK.read_bytes() == before
 
 
-@pytest.mark.parametrize("store", ["study/runs", "elsewhere"])
+@pytest.mark.parametrize("store", ["study/runs", "elsewhere", "elsewhere/runs"])
 @pytest.mark.parametrize("disguise", ["seed=0", "train.steps=5", "train.log_every=3"])
 def test_lock_refuses_once_a_confirmatory_run_exists(store, disguise):
     write_study()
@@ -263,6 +284,15 @@ def test_a_run_from_outside_the_study_is_not_confirmatory():
         ('runs = "sweep"', 'runs = "swep"', "hypotheses[1].runs: Unknown group"),
         ('runs = "sweep"', 'runs = "sweep"\nwhere = "t_gen < 900"', "hypotheses[1].where"),
         ('runs = "sweep"', 'runs = "sweep"\nwhere = "seed > 9"', "true of none"),
+        ('"optimizer.weight_decay"', '"optimizer.lr"', "different values of optimizer.lr"),
+        ('"optimizer.weight_decay"', '"model.heads"', "none of its runs has model.heads"),
+        ('y = "t_gen"', "y = \"task.name == 'modad'\"", "a setting of 'modad'"),
+        ('y = "t_gen"', 'y = "t_gen^2"', "write **"),
+        ("min = -1.2, max = -0.8", 'of = "r2", above = 50', "always fails"),
+        ("min = -1.2, max = -0.8", 'of = "r2", min = 0', "always holds"),
+        ('"loglog_slope"', '"loglog"', "Did you mean loglog_slope?"),
+        ('"Is it so?"', '" "', "question: this must not be empty"),
+        ("seed =", "Seed = 5\nseed =", "runs.sweep.seed is given twice"),
         ("seed =", "sed =", "runs.sweep: Unknown key 'sed'. Did you mean seed?"),
         ("seed =", "exploratory = true\nseed =", "cannot be part of a verdict"),
         ("seed =", "published.t_gen = [1]\nseed =", "published.t_gen"),

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from groklab.errors import GroklabError
 from groklab.report.progress import progress_display
 from groklab.report.study import write_report
 from groklab.runs.collection import Runs
 from groklab.runs.store import Store
-from groklab.studies.documents import Document
+from groklab.studies.documents import Document, hashed
 from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import PROTOCOL, Folder, copy_bundled, start_study
 from groklab.studies.freezing import freeze_theory
@@ -17,6 +18,7 @@ from groklab.studies.results import study_results
 from groklab.studies.running import run_study
 from groklab.studies.timestamps import check_authority, stamp, token_path
 from groklab.studies.verification import Verification, verify_study
+from groklab.studies.written import check_amendments, earlier_results
 
 
 class Study:
@@ -78,7 +80,13 @@ class Study:
         """Recompute the results from the traces, and write them to report/ in three forms."""
         folder = Folder(self.path)
         evidence = gather_evidence(folder)
-        results = study_results(folder, evidence)
+        results = hashed(study_results(folder, evidence))
+        try:
+            earlier = earlier_results(folder)
+        except GroklabError:
+            earlier = None  # a damaged report is simply written again
+        if earlier:
+            check_amendments(folder, earlier)
         write_report(folder, results, evidence.runs)
         return results
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ Spec = Override | Path
 
 def configs_of(specs: Iterable[Spec], *, single: bool = False) -> list[Config]:
     first, *rest = [*specs] or [DEFAULT_PRESET]
-    if isinstance(first, Mapping) or ("=" in str(first) and not Path(first).is_file()):
+    if not isinstance(first, str | Path) or ("=" in str(first) and not Path(first).is_file()):
         first, rest = DEFAULT_PRESET, [first, *rest]
     base = load_source(first)
     overrides = parse_overrides(str(spec) if isinstance(spec, Path) else spec for spec in rest)
@@ -82,7 +82,10 @@ def sweep(
 
 def plot(runs: Run | Iterable[Run], path: str | Path | None = None) -> Figure:
     """Draw accuracy, loss and weight norm, and save them if given a .png, .pdf or .svg path."""
-    figure = curves_figure([runs] if isinstance(runs, Run) else list(runs))
+    chosen = [runs] if isinstance(runs, Run) else list(runs)
+    if not all(isinstance(run, Run) for run in chosen):
+        raise InputError("plot takes a Run or Runs, as train, sweep and Store.runs return them.")
+    figure = curves_figure(chosen)
     if path is not None:
         save_figure(figure, Path(path))
     return figure

@@ -10,7 +10,9 @@ from groklab.cli.options import AsJson, GenThreshold, MemThreshold, StorePath
 from groklab.cli.output import print_json, print_table, tell
 from groklab.errors import InputError
 from groklab.report.text import cell_table, run_description, run_table, text_of
+from groklab.runs.cells import cell_rows
 from groklab.runs.collection import Runs
+from groklab.runs.export import export_table
 from groklab.runs.store import DEFAULT_STORE, Store
 
 app = Typer()
@@ -49,20 +51,22 @@ def runs(
     show = words[:1] == ["show"]
     if show and (len(words) != 2 or "=" in words[1]):
         raise InputError("`groklab runs show` takes one run id. `groklab runs` lists them.")
-    if traces and not (out or as_json):
-        raise InputError("--traces needs --out FILE or --json.")
+    if traces and (cells or not (out or as_json)):
+        raise InputError("--traces needs --out FILE or --json, and does not go with --cells.")
     chosen = _select(store, words[show:], mem_threshold, gen_threshold)
     if out:
-        chosen.export(out, traces=traces)
-        tell(f"Wrote {len(chosen):,} run(s) to {out}.")
-    if as_json:
+        export_table(chosen.cells if cells else chosen.traces if traces else chosen.table, out)
+        tell(f"Wrote {out}, from {len(chosen):,} run(s).")
+    if as_json and cells:
+        print_json(cell_rows(chosen))
+    elif as_json:
         records = [run.to_dict(trace=show or traces) for run in chosen]
         print_json(records[0] if show else records)
     elif show:
         settings = (f"{key}={text_of(value)}" for key, value in chosen[0]._settings.items())
         print(run_description(chosen[0]), "", *settings, sep="\n")
     elif not chosen:
-        tell(f"No {'matching ' if words else ''}runs in {store}.")
+        tell(f"No {'matching ' if words else ''}runs in {store.absolute()}.")
     elif not out:
         print_table(cell_table(chosen) if cells else run_table(chosen))
 

@@ -1,5 +1,6 @@
 """groklab study and replicate."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Argument, Exit, Option, Typer
 from groklab.api.study import Study, replica_of
 from groklab.cli.options import AsJson, Jobs
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
-from groklab.report.study import html_path, verdict_table
+from groklab.report.study import verdict_table
 from groklab.studies.folder import Folder, bundled_names
 
 app = Typer()
@@ -34,7 +35,8 @@ def init(
 ) -> None:
     """Write a study.toml to edit."""
     path = Study.init(folder, source).path
-    print(f"Edit {Folder(path).protocol_path}, then run `groklab study lock {path}`.")
+    command = f"groklab study lock {shlex.quote(str(path))}"
+    print(f"Edit {Folder(path).protocol_path}, then run `{command}`.")
 
 
 @study.command()
@@ -85,7 +87,7 @@ def run(folder: StudyPath, jobs: Jobs = None, as_json: AsJson = False) -> None:
     exit_if_crashed(runs)
     waiting = len(runs) < len(Folder(chosen.path).protocol.configs())
     then = "freeze {}` lets the held-out runs start" if waiting else "report {}` gives the verdicts"
-    tell(f"{len(runs)} runs are stored. `groklab study {then.format(folder)}.")
+    tell(f"{len(runs)} runs are stored. `groklab study {then.format(shlex.quote(str(folder)))}.")
 
 
 @study.command()
@@ -100,7 +102,7 @@ def report(folder: StudyPath, as_json: AsJson = False) -> None:
     for hypothesis in results["hypotheses"]:
         if hypothesis["reason"]:
             print(f"{hypothesis['name']}: {hypothesis['reason']}")
-    return print(f"\nReport: {html_path(Folder(chosen.path))}")
+    return print(f"\nReport: {Folder(chosen.path).html_path}")
 
 
 @study.command()

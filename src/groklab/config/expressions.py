@@ -23,6 +23,10 @@ SHARED_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_HINTS: dict[type[ast.AST], str] = {
+    ast.BitXor: " For a power, write **.",
+    ast.Div: " Divide with //, or with pow(b, -1, p).",
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Language:
 
         def meaning(symbol: ast.AST) -> Callable[..., Any]:
             if type(symbol) not in self.operators:
-                raise InputError(f"The operator in {ast.unparse(node)!r} is not allowed.")
+                hint = _HINTS.get(type(symbol), "")
+                raise InputError(f"The operator in {ast.unparse(node)!r} is not allowed.{hint}")
             return self.operators[type(symbol)]
 
         match node:

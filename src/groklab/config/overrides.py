@@ -7,8 +7,8 @@ from typing import Any
 
 from groklab.config.keys import flatten, known_key
 from groklab.config.presets import DEFAULT_PRESET, PRESETS
+from groklab.config.settings_file import read_settings_file
 from groklab.errors import InputError, unknown
-from groklab.files import read_toml
 
 Axes = dict[str, Sequence[Any]]
 """The values that each key takes. A single run has one value per key."""
@@ -49,6 +49,10 @@ def parse_value(text: str) -> Any:
 def _parse_part(key: str, text: str) -> Sequence[Any]:
     if not text:
         raise InputError(f"{key} has an empty value. Write {key}=VALUE, or {key}=A,B for several.")
+    if text[0] + text[-1] == "[]":
+        raise InputError(
+            f"{key}={text} has brackets, which only TOML uses. Write {key}={text[1:-1]}."
+        )
     match = _RANGE.fullmatch(text)
     if not match:
         return [parse_value(text)]
@@ -86,9 +90,13 @@ def parse_pairs(overrides: Iterable[Override]) -> Axes:
     for override in overrides:
         if isinstance(override, str):
             key, equals, text = override.partition("=")
+            if override.lower() in PRESETS:
+                raise InputError(f"The preset {override} must come first, before any key=value.")
             if not equals:
                 raise InputError(f"{override!r} is not key=value, such as optimizer.lr=0.001.")
             override = {key: text}
+        elif not isinstance(override, Mapping):
+            raise InputError(f'{override!r} is neither "key=value" nor a dict of keys.')
         for key, value in flatten(override).items():
             name = key.strip().lower()
             if name in axes:
@@ -108,26 +116,12 @@ def preset_axes(name: object) -> Axes:
     return {key: [value] for key, value in preset.settings.items()}
 
 
-def read_settings_file(path: Path) -> dict[str, Any]:
-    """A TOML file in which each task.table is taken as relative to that file."""
-
-    def anchored(content: Any, key: str) -> Any:
-        if isinstance(content, dict):
-            return {name: anchored(value, f"{key}.{name}") for name, value in content.items()}
-        if isinstance(content, list):
-            return [anchored(item, key) for item in content]
-        names_table = isinstance(content, str) and key.lower().endswith(".task.table")
-        return path.parent / Path(content).expanduser() if names_table else content
-
-    return anchored(read_toml(path), "")  # type: ignore[no-any-return]
-
-
 def load_source(source: str | Path) -> Axes:
     """A preset, or a TOML file of keys that may start from one with `preset = "name"`."""
     path = Path(source)
     if str(source).lower() in PRESETS or not (path.suffix or path.is_file()):
         return preset_axes(source)
-    content = {key.lower(): value for key, value in read_settings_file(path).items()}
+    content = read_settings_file(path)
     if not content:
         raise InputError(f"{path} sets no keys.")
     try:

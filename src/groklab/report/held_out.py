@@ -101,9 +101,10 @@ def held_out_blocks(results: Document, freeze: Document) -> Iterator[Block]:
     corpus = frozen["corpus"]
     yield Heading("The fit, as frozen", 3)
     yield Paragraph(
-        f"The fitting set has {corpus['runs']} runs from {corpus['families']} families. The ceiling "
-        f"uses its spread between seeds: {corpus['noise']['transformer']:.3f} dex for "
-        f"transformers and {corpus['noise']['mlp']:.3f} for MLPs. {frozen['overlap_rule']}"
+        f"The fitting set has {corpus['runs']} runs from {corpus['families']} families. "
+        f"The ceiling uses its spread between seeds: {corpus['noise']['transformer']:.3f} dex for "
+        f"transformers and {corpus['noise']['mlp']:.3f} for MLPs. "
+        f"{frozen['overlap_rule']}"
     )
     yield constants_table(entry["fit"])
     yield leaderboard_table(freeze["theories"])

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
-from groklab.files import pretty_json, write_atomically
+from groklab.files import write_atomically
 from groklab.report.blocks import (
     Block,
     Bullets,
@@ -20,11 +19,12 @@ from groklab.report.fits import can_draw, fits_figure
 from groklab.report.held_out import held_out_blocks
 from groklab.report.text import MISSING, TextTable, cell_table, check_table, quantity_text
 from groklab.runs.run import SHORT_ID, Run
-from groklab.studies.documents import Document
+from groklab.studies.documents import Document, write_document
 from groklab.studies.folder import Folder
 from groklab.studies.locks import freeze_lock
 from groklab.studies.protocol import Protocol
 from groklab.studies.results import group_runs
+from groklab.studies.written import sealed_page
 
 MAX_NAMED_RUNS = 12
 
@@ -163,12 +163,8 @@ def _blocks(folder: Folder, results: Document, runs: Mapping[str, Run]) -> Itera
     yield from _record(protocol, results)
 
 
-def html_path(folder: Folder) -> Path:
-    return folder.results_path.with_name("report.html")
-
-
 def write_report(folder: Folder, results: Document, runs: Mapping[str, Run]) -> None:
-    blocks = list(_blocks(folder, results, runs))
-    write_atomically(html_path(folder), to_html(results["title"], blocks))
-    write_atomically(html_path(folder).with_suffix(".md"), to_markdown(results["title"], blocks))
-    write_atomically(folder.results_path, pretty_json(results))
+    title, blocks = results["title"], list(_blocks(folder, results, runs))
+    write_atomically(folder.html_path, sealed_page(to_html(title, blocks) + "\n"))
+    write_atomically(folder.markdown_path, sealed_page(to_markdown(title, blocks) + "\n"))
+    write_document(folder.results_path, results)

@@ -51,3 +51,7 @@ def summarise_cell(runs: Sequence[Run]) -> dict[str, Any]:
         summary[name] = statistics.fmean(reached) if reached else None
         summary[f"{name}_sd"] = statistics.stdev(reached) if len(reached) > 1 else None
     return summary
+
+
+def cell_rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    return [keys | summarise_cell(members) for keys, members in group_into_cells(runs)]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, overload
 
-from groklab.config.keys import KEYS
+from groklab.config.keys import KEYS, to_config
 from groklab.config.overrides import Override, parse_pairs
 from groklab.errors import unknown
-from groklab.runs.cells import group_into_cells, summarise_cell
+from groklab.runs.cells import cell_rows
 from groklab.runs.export import export_table
 from groklab.runs.outcome import Status
 from groklab.runs.run import RUN_FIELDS, Run
 from groklab.runs.trace import TRACE_KEYS
+from groklab.tasks.families import FAMILIES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,6 +37,21 @@ def _is_among(value: Any, wanted: Sequence[Any]) -> bool:
     return any(_comparable(value) == _comparable(choice) for choice in wanted)
 
 
+def _check_filter(key: str, value: Any) -> None:
+    """A value that no run could have is a mistake, not an empty result."""
+    if key not in KEYS and key not in _SUMMARY_FIELDS:
+        raise unknown("key", key, [*KEYS, *_SUMMARY_FIELDS])
+    choices: dict[str, Collection[Any]] = {
+        "status": get_args(Status),
+        "collapsed": (True, False),
+        "task.name": FAMILIES,
+    }
+    if key in choices and _comparable(value) not in choices[key]:
+        raise unknown(key, value, (str(choice).lower() for choice in choices[key]))
+    if key in KEYS and key != "task.table":
+        to_config({key: value})
+
+
 class Runs(Sequence[Run]):
     """A list of runs that turns into DataFrames."""
 
@@ -55,11 +71,9 @@ class Runs(Sequence[Run]):
     def where(self, *filters: Override) -> Runs:
         """The runs that match every filter, such as "status=generalised" or {"seed": [0, 1]}."""
         wanted = parse_pairs(filters)
-        for key in wanted.keys() - {*KEYS, *_SUMMARY_FIELDS}:
-            raise unknown("key", key, [*KEYS, *_SUMMARY_FIELDS])
-        for status in wanted.get("status", ()):
-            if _comparable(status) not in get_args(Status):
-                raise unknown("status", status, get_args(Status))
+        for key, values in wanted.items():
+            for value in values[:1] if isinstance(values, range) else values:
+                _check_filter(key, value)
         return Runs(
             run
             for run in self._runs
@@ -83,7 +97,7 @@ class Runs(Sequence[Run]):
         """A row per group of runs that differ only in their seeds."""
         import pandas as pd
 
-        return pd.DataFrame(keys | summarise_cell(runs) for keys, runs in group_into_cells(self))
+        return pd.DataFrame(cell_rows(self))
 
     def traces(self) -> pd.DataFrame:
         """A row per logged step of every run, with the run's id."""

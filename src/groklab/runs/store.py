@@ -53,6 +53,8 @@ class Store:
 
     def get(self, id: str) -> Run:
         """The run whose id starts with `id`."""
+        if not re.fullmatch("[0-9a-f]+", id.lower()):
+            raise InputError(f"{id!r} is not a run's id. A filter is key=value, such as seed=0.")
         matches = [path for path in self._files() if path.name.startswith(id.lower())]
         if not matches:
             raise InputError(f"No run in {self.path} has an id that starts with {id!r}.")

@@ -50,6 +50,14 @@ class Folder:
     def results_path(self) -> Path:
         return self.path / "report" / "results.json"
 
+    @property
+    def html_path(self) -> Path:
+        return self.path / "report" / "report.html"
+
+    @property
+    def markdown_path(self) -> Path:
+        return self.path / "report" / "report.md"
+
 
 def bundled_names() -> list[str]:
     return sorted(path.parent.name for path in _BUNDLED.glob(f"*/{PROTOCOL}"))

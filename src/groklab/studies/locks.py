@@ -12,9 +12,9 @@ from groklab.studies.documents import Document, differences, hashed, read_docume
 from groklab.studies.folder import Folder
 from groklab.studies.overlap import OVERLAP_RULE, earlier_runs, stores_to_search
 from groklab.studies.protocol import Protocol
+from groklab.studies.rehearsal import rehearse
 from groklab.studies.statistics import Custom
 from groklab.studies.targets import check_prediction_plan
-from groklab.studies.verdicts import check_formulas
 
 
 def code_hash() -> str:
@@ -53,7 +53,7 @@ def lock_protocol(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         raise InputError(
             f"{folder.protocol_path}: hypotheses: all are exploratory, so none can be locked."
         )
-    check_formulas(protocol)
+    rehearse(protocol)
     statistics = {custom.name: custom.source_hash() for custom in custom_statistics(protocol)}
     configs = protocol.confirmatory_configs()
     seen = earlier_runs(configs, stores_to_search(folder, other_stores), "confirmatory")

@@ -1,5 +1,6 @@
 """Keeps what a study commits to apart from what has already been seen."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from groklab.runs.store import Store
 from groklab.studies.documents import Document
 from groklab.studies.folder import Folder
 
+log = logging.getLogger(__name__)
+
 OVERLAP_RULE = (
     "Two runs overlap if they have the same task table, row for row and label for label, and the "
     "same settings apart from seeds, budget, stop rule, thresholds and log grid."
@@ -19,10 +22,15 @@ OVERLAP_RULE = (
 
 
 def stores_to_search(folder: Folder, others: Iterable[str | Path]) -> list[Store]:
-    stores = [Store(path) for path in others]
+    """A study's folder stands for its store."""
+    stores = [
+        Store(path / "runs" if (path / "runs").is_dir() else path) for path in map(Path, others)
+    ]
     for store in stores:
         if not store.path.is_dir():
             raise InputError(f"The store {store.path} does not exist.")
+        if not store._files():
+            log.warning("The store %s holds no runs.", store.path)
     return [folder.store, *stores]
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from groklab.config.keys import KEYS
-from groklab.config.overrides import Axes, parse_overrides, preset_axes, read_settings_file
+from groklab.config.overrides import Axes, parse_overrides, preset_axes
 from groklab.config.presets import DEFAULT_PRESET
 from groklab.config.schema import Config
+from groklab.config.settings_file import read_settings_file
 from groklab.errors import InputError, unknown
 from groklab.files import require_format
 from groklab.runs.cells import AVERAGED
@@ -26,7 +28,8 @@ FORMAT = 1
 
 def _unwrapped(text: str) -> str:
     """Paragraphs without their line breaks, so that rewrapping prose changes no lock."""
-    return "\n\n".join(" ".join(part.split()) for part in re.split(r"\n\s*\n", text.strip()))
+    paragraphs = re.split(r"\n\s*\n", unicodedata.normalize("NFC", text).strip())
+    return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
 def _only_config_keys(formula: str) -> str:
@@ -235,18 +238,6 @@ def _without_empty(content: Any) -> Any:
     return {key: _without_empty(value) for key, value in kept.items()}
 
 
-def _lower_keys(content: Any) -> Any:
-    """Keys are read in any letter case, but those that name a user's own arguments are kept."""
-    if isinstance(content, list):
-        return [_lower_keys(item) for item in content]
-    if not isinstance(content, dict):
-        return content
-    return {
-        key.lower(): value if key in ("columns", "options") else _lower_keys(value)
-        for key, value in content.items()
-    }
-
-
 def _explain(error: ValidationError) -> str:
     # A misspelt field is both unknown and missing, and the unknown one shows the spelling.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -254,16 +245,20 @@ def _explain(error: ValidationError) -> str:
     if "statistic" in parts[:-1]:
         del parts[parts.index("statistic") + 1]  # pydantic adds the kind to the path
     field = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in parts).lstrip(".")
+    if problem["type"] == "union_tag_invalid":
+        kinds = re.findall(r"\w+", problem["ctx"]["expected_tags"])
+        return f"{field}: {unknown('kind', problem['ctx']['tag'], kinds)}"
     message = {
         "missing": "this field is required",
         "extra_forbidden": "there is no such field",
+        "too_short": "this must not be empty",
         "union_tag_not_found": "kind is required",
     }.get(problem["type"], problem["msg"].removeprefix("Value error, "))
     return f"{field}: {message}".removeprefix(": ")
 
 
 def read_protocol(path: Path) -> Protocol:
-    content = _lower_keys(read_settings_file(path))
+    content = read_settings_file(path)
     if isinstance(content.get("format"), int):
         require_format(path, content["format"], FORMAT)
     try:

@@ -17,8 +17,6 @@ from groklab.studies.protocol import Group
 from groklab.studies.timestamps import can_read_tokens, stamped_time, token_path
 from groklab.studies.verdicts import judge
 
-FORMAT = 1
-
 
 def group_runs(group: Group, trained: Mapping[str, Run]) -> list[Run]:
     return [trained[id] for id in sorted(config.id for config in group.configs) if id in trained]
@@ -71,7 +69,6 @@ def study_results(folder: Folder, evidence: Evidence) -> Document:
         mode="json", include={"title", "question", "notes", "pilots", "amendments"}
     )
     return {
-        "format": FORMAT,
         **prose,
         "hypotheses": [result for exploratory, result in judged if not exploratory],
         "exploratory": [result for exploratory, result in judged if exploratory],

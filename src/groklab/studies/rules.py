@@ -63,11 +63,12 @@ class Rule(Table):
             return "undecided", f"More than {self.max_undefined:.0%} of the runs are undefined."
         if not math.isfinite(low):
             return "undecided", f"These runs are too few or too alike to give the {figure}."
+        verdict = self.verdict_between(low, high)
+        reason = f"The undefined runs leave the {figure} between {low:.3g} and {high:.3g}."
+        return verdict, reason if verdict == "undecided" else None
+
+    def verdict_between(self, low: float, high: float) -> Verdict:
+        """The verdict on a figure that is only known to lie in this range."""
         if self._allows(low) and self._allows(high):
-            return "holds", None
-        if self._too_low(high) or self._too_high(low):
-            return "fails", None
-        return (
-            "undecided",
-            f"The undefined runs leave the {figure} between {low:.3g} and {high:.3g}.",
-        )
+            return "holds"
+        return "fails" if self._too_low(high) or self._too_high(low) else "undecided"

@@ -1,5 +1,6 @@
 """Trains the runs of a locked study. Held-out runs wait for the freeze."""
 
+import logging
 from collections.abc import Mapping
 
 from groklab.config.keys import to_config
@@ -12,6 +13,8 @@ from groklab.studies.ledger import Ledger, trace_hash
 from groklab.studies.locks import freeze_lock, protocol_lock
 from groklab.sweeps.progress import Observer, Progress
 from groklab.sweeps.runner import train_missing
+
+log = logging.getLogger(__name__)
 
 
 def registering_locks(folder: Folder) -> dict[str, str | None]:
@@ -30,7 +33,8 @@ def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> 
         cause = "under another lock" if run.lock else "outside `groklab study run`"
         raise GroklabError(
             f"{folder.store._run_path(run.id)} was trained {cause}, "
-            f"so it does not record the hash of {lock_path}."
+            f"so it does not record the hash of {lock_path}. If the lock is the original, "
+            "move that run away and `groklab study run` trains it again."
         )
 
 
@@ -56,8 +60,10 @@ def run_study(folder: Folder, jobs: int | None, observer: Observer) -> Runs:
         observer(progress)
 
     runs = train_missing(configs, folder.store, jobs=jobs, observer=observe, locks=locks)
-    for run in runs:
-        enter(run)
+    if late := [run for run in runs if run.status != "crashed" and run.id not in ledger.traces]:
+        log.warning("%s lacked %d stored run(s), and now lists them.", ledger.path, len(late))
+        for run in late:
+            enter(run)
     if folder.protocol.checks and not ledger.checks:
         from groklab.engine.checks import run_checks  # imports JAX
 

@@ -7,14 +7,13 @@ from functools import partial
 from groklab.config.expressions import Lookup
 from groklab.config.keys import flatten
 from groklab.config.schema import Config
-from groklab.errors import InputError
 from groklab.runs.run import Run
 from groklab.runs.trace import finite_or_none
 from groklab.studies.documents import Document
 from groklab.studies.protocol import Hypothesis, Protocol
 from groklab.studies.quantities import quantity
 from groklab.studies.rules import Verdict
-from groklab.studies.statistics import Custom, values_of
+from groklab.studies.statistics import values_of
 from groklab.theories.scoring import Answer
 
 
@@ -30,19 +29,6 @@ def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Config]:
         return ordered
     chosen = values_of(hypothesis.where, [_planned(config) for config in ordered])
     return [config for config, keep in zip(ordered, chosen, strict=True) if abs(keep) > 0]
-
-
-def check_formulas(protocol: Protocol) -> None:
-    """Find now what would otherwise stop the report, after the lock is beyond repair."""
-    for number, hypothesis in enumerate(protocol.hypotheses, 1):
-        try:
-            configs = covered_configs(protocol, hypothesis)
-            if not configs:
-                raise InputError(f"where = {hypothesis.where!r} is true of none of its runs.")
-            if not isinstance(hypothesis.statistic, Custom):
-                hypothesis.statistic.measure([_planned(c) for c in configs])
-        except InputError as error:
-            raise InputError(f"hypotheses[{number}]: {error}") from None
 
 
 def judge(

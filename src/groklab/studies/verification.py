@@ -1,12 +1,9 @@
 """Checks that nothing a study committed to, measured or reported has changed since."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from groklab.errors import GroklabError, InputError
-from groklab.files import require_format
-from groklab.studies import results
 from groklab.studies.documents import Document, differences, read_document
 from groklab.studies.evidence import Evidence, gather_evidence
 from groklab.studies.folder import Folder
@@ -15,6 +12,7 @@ from groklab.studies.locks import code_hash, custom_statistics, freeze_lock
 from groklab.studies.statistics import Custom
 from groklab.studies.timestamps import can_read_tokens, require_extra, stamped_time, token_path
 from groklab.studies.verdicts import judge
+from groklab.studies.written import check_amendments, check_page, earlier_results
 
 ROUNDING = 1e-7  # another SciPy or CPU may differ in the last digits
 _CONCLUSIONS = ("verdict", "statistic", "figures", "rule", "n", "n_undefined", "n_censored", "runs")
@@ -35,7 +33,8 @@ class Verification:
 def verify_study(folder: Folder, root_certificate: Path | None = None) -> Verification:
     found = Verification()
     try:
-        reported = _reported_hypotheses(folder)
+        earlier = earlier_results(folder)
+        reported = {h["name"]: h for h in earlier["hypotheses"]} if earlier else {}
         evidence = gather_evidence(
             folder, {run["id"] for h in reported.values() for run in h["runs"]}
         )
@@ -43,33 +42,15 @@ def verify_study(folder: Folder, root_certificate: Path | None = None) -> Verifi
         _check_locks(folder, root_certificate, found)
         if not evidence.problems:
             _check_report(folder, evidence, reported, found)
+        if earlier:
+            check_amendments(folder, earlier)
+        for page in filter(Path.exists, (folder.html_path, folder.markdown_path)):
+            check_page(page)
     except InputError:
         raise
     except GroklabError as error:
         found.problems.append(str(error))
     return found
-
-
-def _reported_hypotheses(folder: Folder) -> dict[str, Document]:
-    path = folder.results_path
-    amendments = [amendment.model_dump(mode="json") for amendment in folder.protocol.amendments]
-    if not path.exists():
-        return {}
-    try:
-        report = json.loads(path.read_bytes())
-        require_format(path, report["format"], results.FORMAT)
-        earlier = report["amendments"]
-        hypotheses = {
-            h["name"]: {key: h[key] for key in (*_CONCLUSIONS, "n_missing")}
-            for h in report["hypotheses"]
-        }
-    except (ValueError, KeyError, TypeError) as error:
-        raise GroklabError(f"{path} is damaged. `groklab study report` writes it again.") from error
-    if amendments[: len(earlier)] != earlier:
-        raise GroklabError(
-            f"{folder.protocol_path} changes an amendment that {path} lists. Only append."
-        )
-    return hypotheses
 
 
 def _check_locks(folder: Folder, root_certificate: Path | None, found: Verification) -> None:
@@ -122,7 +103,8 @@ def _check_report(
             if stored["n_missing"]:  # a report from mid-study stands on the runs that it had
                 then = {run["id"]: evidence.runs[run["id"]] for run in stored["runs"]}
             fresh = judge(protocol, hypothesis, then, answers)
-            if changed := differences(stored, {key: fresh[key] for key in stored}, ROUNDING):
+            was, now = ({key: h[key] for key in _CONCLUSIONS} for h in (stored, fresh))
+            if changed := differences(was, now, ROUNDING):
                 found.problems.append(
                     f"{folder.results_path} disagrees with the traces at {name}.{changed[0]}."
                 )

@@ -16,7 +16,7 @@ from functools import cache
 from groklab.config.schema import Config
 from groklab.engine.kernels import available_kernels, chosen_kernel
 from groklab.engine.provenance import NUMERICS_VERSION
-from groklab.errors import InputError
+from groklab.errors import GroklabError, InputError
 from groklab.files import check_folder
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.collection import Runs
@@ -39,7 +39,7 @@ def usable_cores() -> int:
 
 def worker_count(jobs: int | None) -> int:
     if jobs is not None and not 1 <= jobs <= MAX_JOBS:
-        raise InputError(f"--jobs {jobs} is not allowed. It must be from 1 to {MAX_JOBS}.")
+        raise InputError(f"jobs={jobs} is not allowed. It must be from 1 to {MAX_JOBS}.")
     return jobs or usable_cores()
 
 
@@ -65,6 +65,8 @@ def train_missing(
     workers = worker_count(jobs)
     runs = {config.id: run for config in configs if (run := store._finished(config.id))}
     if force:
+        if any(run.lock for run in runs.values()):
+            raise GroklabError(f"--force would overwrite runs of a locked study in {store.path}.")
         runs = {}
     outdated = sum(run.provenance["numerics"] < NUMERICS_VERSION for run in runs.values())
     if outdated:

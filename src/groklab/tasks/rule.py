@@ -95,8 +95,7 @@ def rule_table(rule: str, p: int) -> Table:
     try:
         evaluate = _RULES.compile(rule, [*names, "p"])
     except InputError as error:
-        hint = " Divide with //, or with pow(b, -1, p)." if re.search("(?<!/)/(?!/)", rule) else ""
-        raise InputError(f"task.rule={rule}: {error}{hint}") from None
+        raise InputError(f"task.rule={rule}: {error}") from None
 
     def targets_of(rows: Any) -> Any:
         values = {"p": p, **dict(zip(names, rows.T.astype(object), strict=True))}
