@@ -7,10 +7,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from groklab.theories.cases import Reading
 from groklab.theories.inputs import Inputs
@@ -75,7 +77,20 @@ def usable(readings: Sequence[Reading]) -> list[Reading]:
     ]
 
 
+@cache
+def _thread_pools() -> ThreadpoolController:
+    import scipy.optimize  # noqa: F401 (it loads a BLAS of its own, and is slow to import)
+
+    return ThreadpoolController()
+
+
 def fit_theory(theory: Theory, readings: Sequence[Reading]) -> Fit:
+    # On matrices this small, BLAS threads only wait for each other: 15× slower beside a sweep.
+    with _thread_pools().limit(limits=1):
+        return _fit(theory, readings)
+
+
+def _fit(theory: Theory, readings: Sequence[Reading]) -> Fit:
     from scipy import optimize, special
 
     readings = usable(readings)
