@@ -47,7 +47,8 @@ def fill(study, trace_of=norm_account):
     folder = Folder(study.path)
     locks = registering_locks(folder)
     for config in folder.protocol.configs():
-        study.store._save(make_run(config, trace_of(config), locks.get(config.id)))
+        if locks.get(config.id, "exploratory"):
+            study.store._save(make_run(config, trace_of(config), locks.get(config.id)))
     study.run()
     return study
 
@@ -56,3 +57,14 @@ def finished_study(text=HEAD + SLOPE, trace_of=norm_account):
     study = write_study(text)
     study.lock()
     return fill(study, trace_of)
+
+
+def trace_generalising_at(config, t_gen):
+    """Memorises at step 50, and is censored if `t_gen` lies past the config's budget."""
+    end = min(config.train.steps, 2 * t_gen)
+    steps = np.array(sorted(s for s in {*range(0, 400, 25), t_gen, end} if s <= end))
+    return make_trace(steps, train_acc=steps >= 50, test_acc=steps >= t_gen)
+
+
+def run_generalising_at(config, t_gen):
+    return make_run(config, trace_generalising_at(config, t_gen))

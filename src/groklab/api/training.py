@@ -30,7 +30,8 @@ Spec = Override | Path
 
 def configs_of(specs: Iterable[Spec], *, single: bool = False) -> list[Config]:
     first, *rest = [*specs] or [DEFAULT_PRESET]
-    if not isinstance(first, str | Path) or ("=" in str(first) and not Path(first).is_file()):
+    is_override = isinstance(first, str) and "=" in first and not first.lower().endswith(".toml")
+    if is_override or not isinstance(first, str | Path):
         first, rest = DEFAULT_PRESET, [first, *rest]
     base = load_source(first)
     overrides = parse_overrides(str(spec) if isinstance(spec, Path) else spec for spec in rest)

@@ -3,10 +3,13 @@
 import csv
 import hashlib
 import io
+import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -20,7 +23,11 @@ from groklab.files import read_text
 MAX_BYTES = 100_000_000
 TARGET_NAMES = ("target", "label", "result", "answer", "output", "class", "y")
 
-_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+MISSING_MARKS = ("nan", "na", "n/a", "null", "none", "#n/a", "#div/0!", "#value!", "#ref!")
+
+_NUMBER = re.compile(r"[+-]?\d{1,30}([.,]\d{0,30})?([eE][+-]?\d{1,3})?")
+
+log = logging.getLogger(__name__)
 
 Line = tuple[int, list[str]]
 
@@ -63,9 +70,9 @@ def _lines(text: str) -> list[Line]:
     return lines[titles:]
 
 
-def _symbol(cell: str) -> int | str:
-    whole = _WHOLE_NUMBER.fullmatch(cell)
-    return int(whole[1]) if whole else cell
+def _symbol(cell: str) -> Decimal | str:
+    """2, 2.0, "2,0" and 2e0 are one symbol."""
+    return Decimal(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else cell
 
 
 def _numbering(cells: Iterable[str]) -> dict[str, int]:
@@ -95,7 +102,30 @@ def _columns(lines: list[Line]) -> tuple[list[Line], list[int]]:
     arguments = [i for i, name in enumerate(names) if i != target and name not in index_names]
     if not arguments:
         raise InputError("it has no column of arguments")
+    if arguments[0] < target < arguments[-1]:
+        raise InputError(
+            f"the column {first[arguments[-1]]!r} follows the target. "
+            "If it is an argument, move it before the target. Otherwise remove it"
+        )
     return rest, [*arguments, target]
+
+
+def _check_strays(lines: list[Line], columns: list[int]) -> None:
+    """Any text can be a symbol, so a typo or a missing value shows only by standing alone."""
+    lines_with = Counter(cell for _, cells in lines for cell in {cells[i] for i in columns})
+    for column in columns:
+        own = Counter(cells[column] for _, cells in lines)
+        words = [cell for cell in own if isinstance(_symbol(cell), str)]
+        numeric = 2 * sum(own[word] for word in words) < len(lines)
+        strays = {
+            w for w in words if lines_with[w] == 1 or (numeric and w.lower() in MISSING_MARKS)
+        }
+        if not strays or (not numeric and 2 * len(strays) > len(own)):
+            continue
+        number, cell = next((n, cells[column]) for n, cells in lines if cells[column] in strays)
+        if numeric:
+            raise InputError(f"line {number} has {cell!r} in a column of numbers")
+        log.warning("Only line %d of the table has %r. It is a symbol of its own.", number, cell)
 
 
 def _parse(text: str) -> TableFile:
@@ -105,6 +135,7 @@ def _parse(text: str) -> TableFile:
     for number, cells in lines:
         if len(cells) != width or not all(cells[i] for i in columns):
             raise InputError(f"line {number} does not have a value in each of its {width} columns")
+    _check_strays(lines, columns)
     *arguments, target = columns
     tokens = _numbering(cells[i] for _, cells in lines for i in arguments)
     classes = _numbering(cells[target] for _, cells in lines)
@@ -124,7 +155,7 @@ def _parse(text: str) -> TableFile:
 def _read(path: Path, version: tuple[int, int, int] | None) -> TableFile:
     text = read_text(path, MAX_BYTES)
     try:
-        return _parse(text)
+        return _parse(unicodedata.normalize("NFC", text))
     except (InputError, csv.Error) as error:
         raise InputError(f"{path}: {error}.") from None
 
