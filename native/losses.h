@@ -7,7 +7,7 @@
 
 namespace groklab {
 
-enum class Loss : int32_t { kCrossEntropy, kTextbookCrossEntropy, kMse, kHinge };
+enum class Loss : int32_t { kCrossEntropy, kTextbookCrossEntropy, kMse, kHinge, kStableMax };
 
 // One row's logits. Each loss returns its value, and replaces the logits with `weight` times its
 // gradient.
@@ -32,6 +32,7 @@ class LogitRow {
 
   Real differentiate(Loss loss, Real weight) {
     if (loss == Loss::kMse) return squared_error(weight);
+    if (loss == Loss::kStableMax) return stablemax(weight);
     if (loss == Loss::kHinge) return hinge(weight);
     return loss == Loss::kCrossEntropy ? cross_entropy(weight) : textbook_cross_entropy(weight);
   }
@@ -74,6 +75,19 @@ class LogitRow {
     Real total = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]));
     for (; i < classes_; ++i) total += terms[i];
     return total;
+  }
+
+  Real stablemax(Real weight) {
+    Vec<Real> sums{};
+    for (int v = 0; v < vectors_; ++v) {
+      const Vec<Real> x = logits_[v], terms = x < 0 ? 1 / (1 - x) : x + 1;
+      sums += wrong_only(v, terms, 0);
+      logits_[v] = wrong_only(v, x < 0 ? terms * terms : splat<Real>(1), 0);
+    }
+    const Real wrong = sum_lanes<Real>(sums), right = right_ < 0 ? 1 / (1 - right_) : right_ + 1;
+    const Real scale = weight / (wrong + right);
+    store_gradient(scale, -scale * wrong / (1 + std::abs(right_)));
+    return std::log1p(wrong / right);
   }
 
   Real squared_error(Real weight) {

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from groklab.errors import InputError
 from groklab.studies.folder import bundled
 from groklab.studies.formulas import compile_formula
-from groklab.studies.quantities import quantity
+from groklab.studies.quantities import Quantities
 from groklab.studies.rules import Rule
 from groklab.studies.statistics import Count, Fit, Ratio, Summary
 from groklab.studies.verdicts import judge
@@ -19,6 +19,10 @@ from tests.helpers import config_of, make_run, make_trace
 from tests.synthetic import norm_account
 
 NAN = math.nan
+
+
+def quantity(run, name):
+    return Quantities(run._settings, run)(name)
 
 
 def runs_with(**columns):

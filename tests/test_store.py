@@ -7,7 +7,6 @@ import pytest
 
 import groklab
 from groklab.errors import GroklabError
-from groklab.runs.outcome import Outcome
 from groklab.runs.run import crashed_run
 from tests.helpers import cli, config_of, grokking_trace, make_run, make_trace
 
@@ -33,7 +32,7 @@ def store():
     ],
 )
 def test_outcomes(columns, status, collapsed):
-    outcome = Outcome.of(make_trace([0, 1, 2], **columns), 0.99, 0.95)
+    outcome = make_run(config_of(), make_trace([0, 1, 2], **columns))
     assert (outcome.status, outcome.collapsed) == (status, collapsed)
 
 

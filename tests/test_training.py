@@ -13,14 +13,13 @@ from groklab.engine.architecture import Architecture
 from groklab.engine.initial import initial_weights
 from groklab.engine.loop import advance
 from groklab.runs.checkpoint import Checkpoint
-from groklab.runs.outcome import Outcome
 from groklab.tasks.build import build_table
 from tests import textbook
-from tests.helpers import TINY, assert_close, cli, config_of
+from tests.helpers import TINY, assert_close, cli, config_of, make_run
 
 
 def outcome_of(*specs):
-    return Outcome.of(advance(config_of(*specs)).trace, 0.99, 0.95)
+    return make_run(config_of(*specs), advance(config_of(*specs)).trace)
 
 
 def weights_of(*specs):

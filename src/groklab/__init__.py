@@ -1,5 +1,8 @@
 """A laboratory for grokking. The names below are the public API; all submodules are private."""
 
+from groklab.api.analysis import compare, export_weights, plot
+from groklab.api.outside import Recorder, import_logs
+from groklab.api.plugins import register_model, register_optimizer, register_task
 from groklab.api.prediction import (
     compare_theories,
     describe_task,
@@ -9,18 +12,19 @@ from groklab.api.prediction import (
     predict,
 )
 from groklab.api.study import Study, replicate
-from groklab.api.training import check, list_tasks, plot, presets, sweep, train
-from groklab.errors import GroklabError, InputError
+from groklab.api.training import check, list_tasks, presets, sweep, train
+from groklab.errors import GroklabError, InputError, Refusal
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.runs.store import Store
 from groklab.studies.statistics import register_statistic
 from groklab.theories.registry import register_theory
-from groklab.theories.theory import Refusal, Theory
+from groklab.theories.theory import Theory
 
 __all__ = [
     "GroklabError",
     "InputError",
+    "Recorder",
     "Refusal",
     "Run",
     "Runs",
@@ -28,16 +32,22 @@ __all__ = [
     "Study",
     "Theory",
     "check",
+    "compare",
     "compare_theories",
     "describe_task",
+    "export_weights",
     "fit_theory",
+    "import_logs",
     "list_tasks",
     "list_theories",
     "plan",
     "plot",
     "predict",
     "presets",
+    "register_model",
+    "register_optimizer",
     "register_statistic",
+    "register_task",
     "register_theory",
     "replicate",
     "sweep",

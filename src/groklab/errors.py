@@ -12,6 +12,10 @@ class InputError(GroklabError, ValueError):
     """Bad input, found before anything was trained or changed. Exit code 2."""
 
 
+class Refusal(Exception):
+    """Raised by a theory's `terms`, with the reason, where it has nothing to say."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one if any is near."""
     choices = list(known)

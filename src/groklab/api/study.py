@@ -13,6 +13,7 @@ from groklab.studies.documents import Document, hashed
 from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import PROTOCOL, Folder, copy_bundled, start_study
 from groklab.studies.freezing import freeze_theory
+from groklab.studies.importing import pending
 from groklab.studies.locks import lock_protocol, protocol_lock
 from groklab.studies.results import study_results
 from groklab.studies.running import run_study
@@ -75,6 +76,10 @@ class Study:
         """Train the runs that are missing. Refuses without a lock."""
         with progress_display(progress) as observer:
             return run_study(Folder(self.path), jobs, observer)
+
+    def pending(self) -> list[dict[str, Any]]:
+        """The settings of each run that an `imported` group still waits for."""
+        return [dict(config.settings) for config in pending(Folder(self.path))]
 
     def report(self) -> dict[str, Any]:
         """Recompute the results from the traces, and write them to report/ in three forms."""

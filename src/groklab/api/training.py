@@ -1,4 +1,4 @@
-"""Training, plotting and checking, from Python."""
+"""Training and checking, from Python."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from groklab.config.overrides import Override, load_source, parse_overrides
 from groklab.config.presets import DEFAULT_PRESET, PRESETS
 from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError
-from groklab.report.curves import curves_figure
-from groklab.report.figures import save_figure
 from groklab.report.progress import progress_display
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
@@ -22,7 +20,6 @@ from groklab.tasks.build import family_rows
 
 if TYPE_CHECKING:
     import pandas as pd
-    from matplotlib.figure import Figure
 
 Spec = Override | Path
 """A preset's name or a TOML file (first, and optional), "key=value", or {key: value}."""
@@ -79,17 +76,6 @@ def sweep(
     Example: sweep("mlp", {"optimizer.weight_decay": [0.3, 1]}, "seed=0..2")
     """
     return run_configs(configs_of(specs), store, jobs, force, progress)
-
-
-def plot(runs: Run | Iterable[Run], path: str | Path | None = None) -> Figure:
-    """Draw accuracy, loss and weight norm, and save them if given a .png, .pdf or .svg path."""
-    chosen = [runs] if isinstance(runs, Run) else list(runs)
-    if not all(isinstance(run, Run) for run in chosen):
-        raise InputError("plot takes a Run or Runs, as train, sweep and Store.runs return them.")
-    figure = curves_figure(chosen)
-    if path is not None:
-        save_figure(figure, Path(path))
-    return figure
 
 
 def check_rows(*specs: Spec) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from groklab.cli import catalogue, prediction, runs, studies, training
+from groklab.cli import analysis, catalogue, prediction, runs, studies, training
 from groklab.cli.output import tell
 from groklab.errors import GroklabError, InputError
 
@@ -17,7 +17,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, runs, studies, prediction, catalogue):
+for group in (training, runs, analysis, studies, prediction, catalogue):
     app.add_typer(group.app)
 
 

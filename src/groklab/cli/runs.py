@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from groklab.api import training as api
+from groklab.api import analysis as api
 from groklab.cli.options import AsJson, GenThreshold, MemThreshold, StorePath
 from groklab.cli.output import print_json, print_table, tell
 from groklab.errors import InputError
@@ -80,9 +80,18 @@ def plot(
     out: Annotated[Path, Option(metavar="FILE", help="A .png, .pdf or .svg file.")] = Path(
         "curves.png"
     ),
+    bands: Annotated[
+        bool, Option("--bands", help="Draw each cell's median, and the range of its seeds.")
+    ] = False,
+    phase: Annotated[
+        tuple[str, str] | None,
+        Option(metavar="KEY KEY", help="Draw a phase diagram over two swept keys."),
+    ] = None,
     mem_threshold: MemThreshold = None,
     gen_threshold: GenThreshold = None,
 ) -> None:
-    """Draw the accuracy, loss and weight norm of stored runs."""
-    api.plot(_select(store, words or [], mem_threshold, gen_threshold), out)
+    """Draw the curves of stored runs, or their phase diagram."""
+    api.plot(
+        _select(store, words or [], mem_threshold, gen_threshold), out, bands=bands, phase=phase
+    )
     print(out)

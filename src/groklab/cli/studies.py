@@ -85,9 +85,13 @@ def run(folder: StudyPath, jobs: Jobs = None, as_json: AsJson = False) -> None:
     if as_json:
         print_json([run.to_dict() for run in runs])
     exit_if_crashed(runs)
-    waiting = len(runs) < len(Folder(chosen.path).protocol.configs())
-    then = "freeze {}` lets the held-out runs start" if waiting else "report {}` gives the verdicts"
-    tell(f"{len(runs)} runs are stored. `groklab study {then.format(shlex.quote(str(folder)))}.")
+    if awaited := chosen.pending():
+        then = f"{len(awaited)} more come from groklab.Recorder, or `groklab import --store {{}}`"
+    elif len(chosen.store.runs()) < len(Folder(chosen.path).protocol.configs()):
+        then = "`groklab study freeze {}` lets the held-out runs start"
+    else:
+        then = "`groklab study report {}` gives the verdicts"
+    tell(f"{len(runs)} runs are trained. {then.format(shlex.quote(str(folder)))}.")
 
 
 @study.command()

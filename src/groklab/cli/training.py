@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from groklab.api import training as api
+from groklab.api.analysis import plot as draw
 from groklab.api.prediction import plan
 from groklab.cli.options import AsJson, Force, Jobs, Specs, StorePath
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
@@ -66,7 +67,7 @@ def sweep(
     drawable = 0 < sum(run.status != "crashed" for run in runs) <= MAX_PLOTTED_RUNS
     if plot or (drawable and not as_json):
         path = plot or store.expanduser() / "sweep.png"
-        api.plot(runs, path)
+        draw(runs, path)
         tell(f"Curves: {path}")
     exit_if_crashed(runs)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from groklab.config.keys import flatten, known_key
 from groklab.config.presets import DEFAULT_PRESET, PRESETS
+from groklab.config.schema import MAX_SAVED_WEIGHTS
 from groklab.config.settings_file import read_settings_file
 from groklab.errors import InputError, unknown
 
@@ -106,7 +107,14 @@ def parse_pairs(overrides: Iterable[Override]) -> Axes:
 
 
 def parse_overrides(overrides: Iterable[Override]) -> Axes:
-    return {known_key(key): values for key, values in parse_pairs(overrides).items()}
+    return checked_keys(parse_pairs(overrides))
+
+
+def checked_keys(pairs: Axes) -> Axes:
+    axes = {known_key(key): values for key, values in pairs.items()}
+    if labels := axes.get("measure.save_weights"):  # one run saves at all of them
+        axes["measure.save_weights"] = [",".join(map(str, labels[: MAX_SAVED_WEIGHTS + 1]))]
+    return axes
 
 
 def preset_axes(name: object) -> Axes:

@@ -62,6 +62,43 @@ PRESETS = {
             "train.steps": 2000,
         },
     ),
+    "power": Preset(
+        "Two post-norm layers on division mod 97, in batches of 512, after Power et al. (2022). "
+        "Positions are learned, and the input is 'a b =' with the loss on the answer alone.",
+        {
+            "task.name": "moddiv",
+            "task.p": 97,
+            "task.train_fraction": 0.5,
+            "model.kind": "transformer",
+            "model.layers": 2,
+            "model.width": 512,
+            "model.norm": "post",
+            "model.init": "torch",
+            "optimizer.warmup": 10,
+            "train.batch_size": 512,
+            "train.steps": 100_000,
+        },
+    ),
+    "parity": Preset(
+        "The parity of 3 of 40 bits under SGD and hinge loss, after Merrill et al. (2023). "
+        "Bits are one-hot and there are two logits, where theirs are ±1 with one.",
+        {
+            "task.name": "parity",
+            "task.bits": 40,
+            "task.rows": 1100,
+            "task.train_fraction": 0.9091,
+            "model.width": 1000,
+            "model.bias": True,
+            "model.init": "torch",
+            "optimizer.name": "sgd",
+            "optimizer.lr": 0.1,
+            "optimizer.weight_decay": 0.01,
+            "train.batch_size": 32,
+            "train.loss": "hinge",
+            "train.mem_threshold": 0.98,
+            "train.steps": 9600,
+        },
+    ),
 }
 
 DEFAULT_PRESET = "mlp"

@@ -10,6 +10,7 @@ class Stream(IntEnum):
     SPLIT = 1
     WEIGHTS = 2
     BATCHES = 3
+    LABEL_NOISE = 4
 
 
 def random_state(stream: Stream, *seeds: int) -> np.random.RandomState:

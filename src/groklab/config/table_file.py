@@ -2,7 +2,6 @@
 
 import csv
 import hashlib
-import io
 import logging
 import re
 import unicodedata
@@ -17,10 +16,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from groklab.config.delimited import Line, find_dialect, split_lines
 from groklab.errors import InputError
 from groklab.files import read_text
 
 MAX_BYTES = 100_000_000
+MAX_ROWS = 4_000_000
 TARGET_NAMES = ("target", "label", "result", "answer", "output", "class", "y")
 
 MISSING_MARKS = ("nan", "na", "n/a", "null", "none", "#n/a", "#div/0!", "#value!", "#ref!")
@@ -28,8 +29,6 @@ MISSING_MARKS = ("nan", "na", "n/a", "null", "none", "#n/a", "#div/0!", "#value!
 _NUMBER = re.compile(r"[+-]?\d{1,30}([.,]\d{0,30})?([eE][+-]?\d{1,3})?")
 
 log = logging.getLogger(__name__)
-
-Line = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -43,27 +42,10 @@ class TableFile:
         return f"sha256:{self.sha256}"
 
 
-def _split(text: str, separator: str) -> Iterable[Line]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells and not (reader.line_num == 1 and cells[0].startswith("sep=")):
-            yield reader.line_num, cells
-
-
 def _lines(text: str) -> list[Line]:
-    """The table's lines from its header on, split at the separator that suits most of them."""
-
-    def usual_width(separator: str) -> tuple[int, int]:
-        widths = Counter(len(cells) for _, cells in islice(_split(text, separator), 200))
-        return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
-
-    # On a tie the comma loses: beside another separator, it is a decimal comma.
-    separator = max(("\t", ";", "|", ","), key=lambda separator: usual_width(separator)[0])
-    width = usual_width(separator)[1]
-    lines = list(_split(text, separator))
+    """The table's lines from its header on."""
+    separator, width = find_dialect(text)
+    lines = list(split_lines(text, separator))
     titles = next((i for i, (_, cells) in enumerate(lines) if len(cells) == width), len(lines))
     if len(lines) - titles < 3:
         raise InputError("it needs at least two rows, each with its arguments and then its target")
@@ -136,6 +118,24 @@ def _parse(text: str) -> TableFile:
         if len(cells) != width or not all(cells[i] for i in columns):
             raise InputError(f"line {number} does not have a value in each of its {width} columns")
     _check_strays(lines, columns)
+    return _numbered(lines, columns, "line")
+
+
+def table_from_rows(rows: Iterable[Iterable[object]]) -> TableFile:
+    """Each row holds arguments and then the target, as numbers or other symbols."""
+    try:
+        lines = [(n, list(map(str, row))) for n, row in enumerate(islice(rows, MAX_ROWS + 1))]
+    except TypeError as error:
+        raise InputError(
+            f"it must give rows, each a tuple of arguments and target: {error}"
+        ) from error
+    widths = {len(cells) for _, cells in lines}
+    if len(widths) != 1 or min(widths) < 2:
+        raise InputError("its rows must have one length: the arguments, and then the target")
+    return _numbered(lines, list(range(min(widths))), "row")
+
+
+def _numbered(lines: list[Line], columns: list[int], unit: str) -> TableFile:
     *arguments, target = columns
     tokens = _numbering(cells[i] for _, cells in lines for i in arguments)
     classes = _numbering(cells[target] for _, cells in lines)
@@ -145,7 +145,7 @@ def _parse(text: str) -> TableFile:
     if len(clashes):
         pairs = (sorted(lines[i] for i in first_seen[at : at + 2]) for at in clashes[:5])
         named = (
-            " and ".join(f"line {n} ({', '.join(cells)})" for n, cells in pair) for pair in pairs
+            " and ".join(f"{unit} {n} ({', '.join(cells)})" for n, cells in pair) for pair in pairs
         )
         raise InputError(f"the same arguments have different targets on {'; '.join(named)}")
     return TableFile(hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest(), rows)

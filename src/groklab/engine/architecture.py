@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
-from groklab.config.schema import Activation, Config, ModelConfig, ModelKind
+from groklab.config.plugins import Code
+from groklab.config.schema import Activation, Config, ModelConfig
 from groklab.errors import InputError
 from groklab.tasks.table import Table
 
@@ -23,7 +24,7 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Architecture:
-    kind: ModelKind
+    kind: str
     width: int
     layers: int
     d_model: int
@@ -34,6 +35,7 @@ class Architecture:
     positions: int
     tokens: int
     classes: int
+    plugin: Code | None
 
     @classmethod
     def of(cls, config: Config, table: Table) -> Self:
@@ -41,16 +43,19 @@ class Architecture:
 
     @classmethod
     def sized(cls, model: ModelConfig, positions: int, tokens: int, classes: int) -> Self:
-        shape = model.model_dump(exclude={"init", "init_scale"})
+        shape = {key: value for key, value in model if key not in ("init", "init_scale")}
         return cls(**shape, positions=positions, tokens=tokens, classes=classes)
 
     @property
     def folds(self) -> bool:
         """Whether everything before the only activation can be computed per token."""
-        return self.layers == 1 and (self.kind != "transformer" or self.norm == "none")
+        normalised = self.kind == "transformer" and self.norm != "none"
+        return self.layers == 1 and not normalised and not self.plugin
 
     def parameters(self) -> list[Parameter]:
         """Matrices are stored [inputs, outputs]. The order decides each one's random draws."""
+        if self.plugin:
+            return []  # known only once JAX has built it
         return list(self._transformer() if self.kind == "transformer" else self._mlp())
 
     @property

@@ -10,9 +10,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from groklab.config.keys import to_config
 from groklab.config.schema import Config
 from groklab.engine.architecture import Architecture
-from groklab.engine.initial import initial_weights
+from groklab.engine.forward import starting_weights
 from groklab.engine.kernels import chosen_kernel
 from groklab.engine.loop import rows_of
 from groklab.engine.objective import Objective
@@ -47,7 +48,7 @@ def _gradient_checks(config: Config) -> list[Check]:
     table = build_table(config.task)
     model = Architecture.of(config, table)
     objective = Objective.of(config, model, chosen_kernel())
-    weights = initial_weights(config, model)
+    weights = starting_weights(config, model)
     random = np.random.RandomState(config.seed)
     chosen = random.permutation(table.rows)[:ROWS]
     coordinates = [
@@ -79,17 +80,20 @@ def _gradient_checks(config: Config) -> list[Check]:
 
 def _decay_check(config: Config, dtype: str) -> Check:
     """AdamW on a weight of 1 whose gradient is zero."""
-    settings = config.optimizer.model_copy(update={"name": "adamw", "warmup": 0})
-    transform = Optimiser.of(settings).transform(rates_of(settings, dtype))
+    settings = config.optimizer
+    plain = to_config(
+        {"optimizer.lr": settings.lr, "optimizer.weight_decay": settings.weight_decay}
+    )
+    optimiser, rates = Optimiser.of(plain), rates_of(plain, dtype)
     start = {"weight": jnp.ones((1, 1), dtype)}
 
-    def step(state: Any, _: None) -> tuple[Any, Array]:
+    def step(state: Any, number: Array) -> tuple[Any, Array]:
         weights, moments = state
-        updates, moments = transform.update(optax.tree.zeros_like(weights), moments, weights)
-        weights = optax.apply_updates(weights, updates)
-        return (weights, moments), weights["weight"][0, 0]
+        state = optimiser.update(rates, number, optax.tree.zeros_like(weights), moments, weights)
+        return state, state[0]["weight"][0, 0]
 
-    _, found = jax.lax.scan(step, (start, transform.init(start)), length=DECAY_STEPS)
+    numbers = jnp.arange(DECAY_STEPS, dtype="int32")
+    _, found = jax.lax.scan(step, (start, optimiser.start(rates, start)), numbers)
     expected = (1 - settings.lr * settings.weight_decay) ** np.arange(1, DECAY_STEPS + 1)
     error = float(np.abs(found - expected).max())
     return Check(f"{dtype} decay against (1 − lr·decay)^t", error, TOLERANCES[dtype])

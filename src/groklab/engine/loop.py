@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,15 @@ import numpy as np
 from groklab.config.schema import Config
 from groklab.engine import schedule
 from groklab.engine.architecture import Architecture
-from groklab.engine.initial import initial_weights
+from groklab.engine.compiling import compiled
+from groklab.engine.forward import starting_weights
 from groklab.engine.kernels import chosen_kernel
 from groklab.engine.objective import Objective, Rows
 from groklab.engine.optimisers import Optimiser, rates_of
 from groklab.engine.program import Program, State
+from groklab.engine.progress_measures import ProgressMeasures
 from groklab.engine.provenance import provenance
-from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.checkpoint import Arrays, Checkpoint
 from groklab.runs.outcome import blew_up, first_step_reaching
 from groklab.runs.trace import TRACE_KEYS, rounded
 from groklab.tasks.build import build_table
@@ -32,6 +35,12 @@ def advance(
     with jax.enable_x64(config.train.precision == "float64"):
         trainer = Trainer(config, start)
         trainer.train_for(seconds)
+        if trainer.finished and trainer.awaits_key_frequencies:
+            # Restricted loss needs the final model's frequencies, so the run is replayed.
+            replay = Trainer(config, None, trainer.final_key_frequencies())
+            replay.seconds, replay.saved_weights = trainer.seconds, trainer.saved_weights
+            replay.train_for(seconds)
+            trainer = replay
         return trainer.checkpoint()
 
 
@@ -41,68 +50,96 @@ def rows_of(table: Table, chosen: Integers, dtype: str) -> Rows:
 
 
 class Trainer:
-    def __init__(self, config: Config, start: Checkpoint | None) -> None:
+    def __init__(
+        self, config: Config, start: Checkpoint | None, key_frequencies: list[int] | None = None
+    ) -> None:
         self.config = config
         dtype = "float64" if config.train.precision == "float64" else "float32"
         table = build_table(config.task)
-        split = table.split(config.task.train_fraction, config.split_seed)
-        self.train, self.test = (rows_of(table, chosen, dtype) for chosen in split)
-        self.rates = rates_of(config.optimizer, dtype)
+        train, test = table.split(config.task.train_fraction, config.split_seed)
+        noisy = table.with_noise(train, config.intervention.label_noise, config.split_seed)
+        self.train, self.test = rows_of(noisy, train, dtype), rows_of(table, test, dtype)
+        self.rates = rates_of(config, dtype)
         model = Architecture.of(config, table)
-        program = Program(
-            Objective.of(config, model, chosen_kernel()), Optimiser.of(config.optimizer)
-        )
+        program = Program(Objective.of(config, model, chosen_kernel()), Optimiser.of(config))
         self.kernel = program.objective.kernel
 
-        weights = {
-            name: jnp.asarray(array, dtype)
-            for name, array in initial_weights(config, model).items()
-        }
-        moments = jax.eval_shape(program.optimiser.transform(self.rates).init, weights)
-        state = State(weights, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), moments))
+        weights = jax.tree.map(lambda w: w.astype(dtype), starting_weights(config, model))
+        state = State(weights, program.optimiser.start(self.rates, weights))
         if start:
             state = jax.tree.unflatten(jax.tree.structure(state), start.arrays)
+            key_frequencies = start.provenance.get("key_frequencies")
         self.state = jax.tree.map(jnp.array, state)
         self.step = start.step if start else 0
         self.seconds = start.seconds if start else 0.0
-        self.trace = {key: list(start.trace[key]) if start else [] for key in TRACE_KEYS}
-        self.t_gen = first_step_reaching(self.trace, "test_acc", config.train.gen_threshold)
+        logged = start.trace if start else dict.fromkeys(TRACE_KEYS, ())
+        self.trace = {key: list(column) for key, column in logged.items()}
+        self.thresholds = {
+            "mem": ("train_acc", config.train.mem_threshold),
+            "gen": ("test_acc", config.train.gen_threshold),
+        }
+        self.reached = {
+            name: first_step_reaching(self.trace, *rule) for name, rule in self.thresholds.items()
+        }
+        self.save_at = set((config.measure.save_weights or "").split())
+        self.saved_weights: dict[str, Arrays] = {}
 
-        self._take_steps = program.compiled("take_steps", *self._step_arguments(0))
-        self._measure = program.compiled("measure", self.state.weights, self.train, self.test)
+        self._take_steps = compiled(program.take_steps, *self._step_arguments(0))
+        self._measure = compiled(program.measure, self.state.weights, self.train, self.test)
+        self.key_frequencies = key_frequencies
+        self.measures = ProgressMeasures(model, config.measure)
+        self._measure_more = None
+        if config.measure.adds_columns:
+            self.grid = rows_of(table, np.arange(table.rows), dtype)
+            self.keys = np.isin(np.arange(table.tokens // 2 + 1), key_frequencies or [])
+            self._measure_more = compiled(self.measures.measure, *self._measure_arguments())
 
     @property
     def last_step(self) -> int:
-        return schedule.last_step(self.t_gen, self.config.train)
+        return schedule.last_step(self.reached["gen"], self.config.train)
 
     @property
     def finished(self) -> bool:
         return self.step >= self.last_step or blew_up(self.trace)
 
+    @property
+    def awaits_key_frequencies(self) -> bool:
+        return self.config.measure.restricted_loss and self.key_frequencies is None
+
+    def final_key_frequencies(self) -> list[int]:
+        return self.measures.key_frequencies(self.state.weights, self.grid)
+
     def train_for(self, seconds: float) -> None:
         began = time.perf_counter()
+        save_steps = [int(label) for label in self.save_at if label.isdigit()]
         if not self.trace["step"]:
             self._log()
+            self._save_weights("0")
         while not self.finished:
             due = schedule.next_log_step(int(self.trace["step"][-1]), self.config.train)
             due = min(due, self.last_step)
-            count = min(due - self.step, STEPS_PER_CALL)
-            self.state = jax.block_until_ready(self._take_steps(*self._step_arguments(count)))
-            self.step += count
+            until = min(due, self.step + STEPS_PER_CALL, *(s for s in save_steps if s > self.step))
+            arguments = self._step_arguments(until - self.step)
+            self.state, self.step = jax.block_until_ready(self._take_steps(*arguments)), until
+            self._save_weights(str(self.step))
             if self.step == due:
                 self._log()
             if time.perf_counter() - began >= seconds:
                 break
+        if self.finished:
+            self._save_weights("end")
         self.seconds += time.perf_counter() - began
 
     def checkpoint(self) -> Checkpoint:
+        keys = {} if self.key_frequencies is None else {"key_frequencies": self.key_frequencies}
         return Checkpoint(
             step=self.step,
             last_step=self.step if self.finished else self.last_step,
             seconds=self.seconds,
             trace=self.trace,
-            provenance=provenance(self.kernel),
+            provenance=provenance(self.kernel) | keys,
             arrays=[np.array(leaf) for leaf in jax.tree.leaves(self.state)],
+            saved_weights=self.saved_weights,
         )
 
     def _step_arguments(self, count: int) -> tuple[object, ...]:
@@ -112,7 +149,14 @@ class Trainer:
             batches = np.zeros((STEPS_PER_CALL, size), np.int32)
             for i in range(count):
                 batches[i] = schedule.batch_at(self.step + i, rows, size, self.config.seed)
-        return self.state, self.rates, self.train, batches, np.int32(count)
+        return self.state, self.rates, self.train, batches, np.int32(self.step), np.int32(count)
+
+    def _measure_arguments(self) -> tuple[Any, ...]:
+        return self.state.weights, self.train, self.grid, self.keys
+
+    def _save_weights(self, label: str) -> None:
+        if label in self.save_at:
+            self.saved_weights[label] = jax.tree.map(np.array, self.state.weights)
 
     def _log(self) -> None:
         measured = self._measure(self.state.weights, self.train, self.test).tolist()
@@ -125,8 +169,12 @@ class Trainer:
             "weight_norm": weight_norm,
             "grad_norm": grad_norm,
         }
+        if self._measure_more and not self.awaits_key_frequencies:
+            point |= self._measure_more(*self._measure_arguments())
         self.trace["step"].append(self.step)
         for key, value in point.items():
-            self.trace[key].append(rounded(value))
-        if self.t_gen is None and self.trace["test_acc"][-1] >= self.config.train.gen_threshold:
-            self.t_gen = self.step
+            self.trace.setdefault(key, []).append(rounded(float(value)))
+        for name, (key, threshold) in self.thresholds.items():
+            if self.reached[name] is None and self.trace[key][-1] >= threshold:
+                self.reached[name] = self.step
+                self._save_weights(name)

@@ -42,6 +42,12 @@ def textbook_cross_entropy(logits: Array, right: Array) -> Array:
     return value + (gradient * (logits - fixed)).sum(axis=1)  # adds 0, with exactly that gradient
 
 
+def stablemax(logits: Array, right: Array) -> Array:
+    """Cross-entropy with exp(x) replaced by x + 1 from zero up, and by 1 / (1 − x) below."""
+    logs = jnp.where(logits >= 0, 1, -1) * jnp.log1p(jnp.where(logits >= 0, logits, -logits))
+    return cross_entropy(logs, right)
+
+
 def mse(logits: Array, right: Array) -> Array:
     return jnp.square(logits - right).mean(axis=1)
 
@@ -52,5 +58,5 @@ def hinge(logits: Array, right: Array) -> Array:
 
 
 LOSSES: dict[str, Callable[[Array, Array], Array]] = {
-    loss.__name__: loss for loss in (cross_entropy, textbook_cross_entropy, mse, hinge)
+    loss.__name__: loss for loss in (cross_entropy, textbook_cross_entropy, mse, hinge, stablemax)
 }

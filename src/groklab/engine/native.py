@@ -11,7 +11,7 @@ from groklab.engine.kernels import library
 
 # In the order of the enums in native/activations.h and native/losses.h.
 _ACTIVATIONS = ("relu", "gelu", "square")
-_LOSSES = ("cross_entropy", "textbook_cross_entropy", "mse", "hinge")
+_LOSSES = ("cross_entropy", "textbook_cross_entropy", "mse", "hinge", "stablemax")
 
 
 @cache

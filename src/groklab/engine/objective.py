@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from groklab.config.schema import Config
+from groklab.engine import forward
 from groklab.engine.architecture import Architecture
 from groklab.engine.fold import Fold, fold_logits
 from groklab.engine.layers import Weights
@@ -42,7 +43,9 @@ class Objective:
     @classmethod
     def of(cls, config: Config, model: Architecture, kernel: str | None) -> Self:
         loss: str = config.train.loss
-        if loss == "cross_entropy" and config.train.precision == "float32_textbook":
+        if config.intervention.stablemax:
+            loss = "stablemax"
+        elif loss == "cross_entropy" and config.train.precision == "float32_textbook":
             loss = "textbook_cross_entropy"
         return cls(model, loss, kernel if model.folds else None)
 
@@ -80,8 +83,7 @@ class Objective:
         if self.model.folds:
             logits = fold_logits(*self._fold(weights, rows), self.model.activation)
         else:
-            forward = transformer.logits if self.model.kind == "transformer" else mlp.logits
-            logits = forward(self.model, weights, rows.operands)
+            logits = forward.logits(self.model, weights, rows.operands)
         right = rows.labels[:, None] == jnp.arange(logits.shape[1])
         correct = (margins(logits, right) < 0).all(axis=1) & (rows.shares > 0)
         return LOSSES[self.loss](logits, right) @ rows.shares, correct.sum(dtype=logits.dtype)

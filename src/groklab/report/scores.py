@@ -113,6 +113,8 @@ def ladder_table(scored: Record) -> TextTable:
         f"({scored['n_refused_rightly']} rightly) and {scored['n_apart']} are counted apart. "
         "Brackets are 95% bootstrap intervals over cells."
     )
+    if scored.get("n_imported"):
+        note += f" {scored['n_imported']} runs were imported."
     return TextTable(
         ["dex", "generalised only", "pooled", "with refusals", "noise ceiling"], rows, note
     )

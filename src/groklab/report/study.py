@@ -17,7 +17,14 @@ from groklab.report.blocks import (
 from groklab.report.curves import MAX_PLOTTED_RUNS, curves_figure
 from groklab.report.fits import can_draw, fits_figure
 from groklab.report.held_out import held_out_blocks
-from groklab.report.text import MISSING, TextTable, cell_table, check_table, quantity_text
+from groklab.report.text import (
+    MISSING,
+    TextTable,
+    cell_table,
+    check_table,
+    quantity_text,
+    ratio_text,
+)
 from groklab.runs.run import SHORT_ID, Run
 from groklab.studies.documents import Document, write_document
 from groklab.studies.folder import Folder
@@ -39,6 +46,8 @@ def result_text(result: Document) -> str:
     """The figure that the rule judges."""
     figures = result["figures"]
     text = f"{result['figure'].replace('_', ' ')} {figure_text(result['statistic'])}"
+    if result["figure"] == "ratio" and result["statistic"] is None:
+        return f"ratio {ratio_text(figures)}"
     if result["figure"] == "slope" and figures.get("standard_error") is not None:
         text += f" ± {figure_text(figures['standard_error'])}"
     return text
@@ -61,6 +70,8 @@ def _finding(result: Document) -> Finding:
         if name not in shown
     ]
     counts = ", ".join(f"{result[f'n_{k}']} {k}" for k in ("undefined", "censored", "missing"))
+    if result["n_imported"]:
+        counts += f". {result['n_imported']} were imported: groklab did not see them trained"
     undefined = [run for run in result["runs"] if not run["defined"]]
     named = [f"{run['id'][:SHORT_ID]} ({run['status']})" for run in undefined[:MAX_NAMED_RUNS]]
     facts = {
@@ -111,8 +122,7 @@ def _part(
     by_name = {hypothesis.name: hypothesis for hypothesis in protocol.hypotheses}
     panels = [(by_name[r["name"]], r) for r in results[key] if can_draw(by_name[r["name"]], r)]
     if panels:
-        yield Heading("Fits", 3)
-        yield Picture(partial(fits_figure, panels), "A point per run that is defined.")
+        yield Picture(partial(fits_figure, panels), "The fits, with a point per defined run.")
 
 
 def _record(protocol: Protocol, results: Document) -> Iterator[Block]:

@@ -3,8 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from groklab.runs.cells import group_into_cells, sort_key, summarise_cell, varying_keys
-from groklab.runs.run import SHORT_ID, Run
+from groklab.runs.cells import (
+    cell_settings,
+    group_into_cells,
+    sort_key,
+    summarise_cell,
+    varying_keys,
+)
+from groklab.runs.run import IMPORTED, SHORT_ID, Run
 
 MISSING = "–"
 
@@ -35,11 +41,31 @@ def quantity_text(name: str, value: float | None) -> str:
 def short_key(key: str) -> str:
     """A key without its section, unless the section is what says most."""
     section, _, name = key.rpartition(".")
+    if section == "intervention" and name in ("norm", "decay"):
+        return f"{'held' if name == 'norm' else 'later'}_{name}"
     return section if name in ("name", "kind") else name
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{short_key(k)}={text_of(v)}" for k, v in settings.items() if v is not None)
+
+
+def ratio_text(figures: Mapping[str, float | None]) -> str:
+    """A paired comparison's median ratio, or what censoring leaves known of it."""
+    low, high = figures.get("ratio_min"), figures.get("ratio_max")
+    if low and high:
+        return f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
+    return f"≥ {low:.3g}" if low else f"≤ {high:.3g}" if high else "unknown"
+
+
+def comparison_text(found: Mapping[str, Any], control: str, treated: str) -> str:
+    return (
+        f"Median ratio of t_gen, {treated} over {control}: {ratio_text(found)}\n"
+        f"Of {found['pairs']} pairs, it is faster in {found['faster']} and slower in "
+        f"{found['slower']}, and {found['unordered']} cannot be ordered. "
+        f"Sign test: p = {found['p_value']:.2g}.\n"
+        f"{found['censored']} paired runs are censored, and {found['unpaired']} have no partner."
+    )
 
 
 def _mean_and_spread(name: str, summary: Mapping[str, Any]) -> str:
@@ -75,11 +101,11 @@ def run_table(runs: Sequence[Run]) -> TextTable:
     rows = [
         [
             run.id[:SHORT_ID],
-            *(text_of(run._settings[key]) if key in run._settings else MISSING for key in keys),
+            *(text_of(cell_settings(run).get(key)) for key in keys),
             status_text(run),
             *(quantity_text(name, getattr(run, name)) for name in milestones),
         ]
-        for run in sorted(runs, key=lambda run: sort_key(map(run._settings.get, keys)))
+        for run in sorted(runs, key=lambda run: sort_key(map(cell_settings(run).get, keys)))
     ]
     return TextTable(["id", *map(short_key, keys), "status", *milestones], rows)
 
@@ -98,7 +124,9 @@ def check_table(checks: Sequence[Mapping[str, Any]]) -> TextTable:
 
 
 def status_text(run: Run) -> str:
-    return f"{run.status}, then collapsed" if run.collapsed else run.status
+    text = f"{run.status}, then collapsed" if run.collapsed else run.status
+    marks = [IMPORTED] * (run.engine == IMPORTED) + ["in epochs"] * (run.time_unit == "epoch")
+    return f"{text} ({', '.join(marks)})" if marks else text
 
 
 def run_description(run: Run) -> str:
@@ -114,5 +142,8 @@ def run_description(run: Run) -> str:
     if run.status != "crashed":
         for names in (["t_mem", "t_gen"], ["w_0", "w_mem", "w_peak", "w_gen", "w_final"]):
             lines.append("  ".join(f"{n} {quantity_text(n, getattr(run, n))}" for n in names))
-        lines.append(f"{run.steps:,} steps in {run.seconds:.1f} s on the {run.engine} engine")
+        if run.engine == IMPORTED:
+            lines.append(f"{run.steps:,} {run.time_unit}s, from {run.provenance['source']}")
+        else:
+            lines.append(f"{run.steps:,} steps in {run.seconds:.1f} s on the {run.engine} engine")
     return "\n".join(filter(None, lines))

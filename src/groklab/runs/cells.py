@@ -5,21 +5,46 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from groklab.config.keys import SEED_KEYS, Settings
-from groklab.runs.run import Run
+from groklab.config.keys import KEYS, OPTIONS, SEED_KEYS, THRESHOLD_KEYS, Settings
+from groklab.runs.run import IMPORTED, Run
 
 AVERAGED = ("t_mem", "t_gen", "w_0", "w_mem", "w_peak", "w_gen")
+FOLLOWING_KEYS = {
+    "task.plugin": "task.p",
+    "model.plugin": "model.kind",
+    "optimizer.plugin": "optimizer.name",
+    "intervention.norm_from": "intervention.norm",
+    "intervention.decay_from": "intervention.decay",
+    "intervention.grokfast_alpha": "intervention.grokfast",
+}
 
 Cell = tuple[Settings, list[Run]]
 
 
+def cell_settings(run: Run) -> Settings:
+    """The config, with options that are off, and a mark that keeps imported runs apart."""
+    mark = None
+    if run.engine == IMPORTED:
+        stated = [k for k in run._settings if k in KEYS and k not in (*SEED_KEYS, *THRESHOLD_KEYS)]
+        mark = "yes" if stated else run.provenance["source"]
+    return {IMPORTED: mark} | run._settings | {key: run._setting(key) for key in OPTIONS}
+
+
 def varying_keys(runs: Sequence[Run]) -> list[str]:
-    """The keys, seeds aside, that take more than one value. A key that a run lacks has none."""
+    """The keys, seeds aside, that take more than one value."""
     values: dict[str, set[Any]] = defaultdict(set)
     for run in runs:
-        for key, value in run._settings.items():
+        for key, value in cell_settings(run).items():
             values[key].add(value)
-    return [key for key, seen in values.items() if len(seen) > 1 and key not in SEED_KEYS]
+    varying = [key for key, seen in values.items() if len(seen) > 1 and key not in SEED_KEYS]
+    # These follow from another key, and would only widen the tables.
+    for key, leader in FOLLOWING_KEYS.items():
+        pairs = (
+            {(run._setting(leader), run._setting(key)) for run in runs} if key in varying else ()
+        )
+        if pairs and len(pairs) == len(dict(pairs)):
+            varying.remove(key)
+    return varying
 
 
 def sort_key(values: Iterable[Any]) -> list[tuple[float, str]]:
@@ -32,7 +57,7 @@ def group_into_cells(runs: Sequence[Run]) -> list[Cell]:
     keys = varying_keys(runs)
     groups: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
     for run in runs:
-        groups[tuple(run._settings.get(key) for key in keys)].append(run)
+        groups[tuple(map(cell_settings(run).get, keys))].append(run)
     return [(dict(zip(keys, v, strict=True)), groups[v]) for v in sorted(groups, key=sort_key)]
 
 

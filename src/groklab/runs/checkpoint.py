@@ -1,7 +1,7 @@
 """A run in mid-flight: all that it takes to continue to exactly the same trace."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,8 @@ from groklab.runs.trace import Trace
 
 FORMAT = 1
 
+Arrays = dict[str, NDArray[Any]]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -25,13 +27,15 @@ class Checkpoint:
     trace: Trace
     provenance: dict[str, Any]
     arrays: list[NDArray[Any]]  # weights and optimiser state
+    saved_weights: dict[str, Arrays] = field(default_factory=dict)  # new, for the store to keep
 
     @property
     def finished(self) -> bool:
         return self.step == self.last_step
 
     def save(self, path: Path) -> None:
-        record = json.dumps({k: v for k, v in vars(self).items() if k != "arrays"}).encode()
+        plain = {k: v for k, v in vars(self).items() if k not in ("arrays", "saved_weights")}
+        record = json.dumps(plain).encode()
         tensors = [np.frombuffer(record, np.uint8), *self.arrays]
         metadata = {"format": str(FORMAT), "sha256": _checksum(tensors)}
         named = {str(number): tensor for number, tensor in enumerate(tensors)}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, overload
 
-from groklab.config.keys import KEYS, to_config
+from groklab.config.keys import KEYS, KeyNames, to_config
 from groklab.config.overrides import Override, parse_pairs
 from groklab.errors import unknown
 from groklab.runs.cells import cell_rows
@@ -24,11 +24,12 @@ _SUMMARY_FIELDS = [name for name in RUN_FIELDS if name not in ("id", "config", "
 
 def value_of(run: Run, key: str) -> Any:
     """A config key, or a field such as `status` or `t_gen`."""
-    return getattr(run, key) if key in _SUMMARY_FIELDS else run._settings.get(key)
+    return getattr(run, key) if key in _SUMMARY_FIELDS else run._setting(key)
 
 
 def _comparable(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
+    value = value.lower() if isinstance(value, str) else value
+    return "none" if value in (None, "off") else value
 
 
 def _is_among(value: Any, wanted: Sequence[Any]) -> bool:
@@ -39,7 +40,7 @@ def _is_among(value: Any, wanted: Sequence[Any]) -> bool:
 
 def _check_filter(key: str, value: Any) -> None:
     """A value that no run could have is a mistake, not an empty result."""
-    if key not in KEYS and key not in _SUMMARY_FIELDS:
+    if key not in KeyNames(KEYS) and key not in _SUMMARY_FIELDS:
         raise unknown("key", key, [*KEYS, *_SUMMARY_FIELDS])
     choices: dict[str, Collection[Any]] = {
         "status": get_args(Status),
@@ -72,8 +73,10 @@ class Runs(Sequence[Run]):
         """The runs that match every filter, such as "status=generalised" or {"seed": [0, 1]}."""
         wanted = parse_pairs(filters)
         for key, values in wanted.items():
+            present = {_comparable(value_of(run, key)) for run in self._runs} - {"none"}
             for value in values[:1] if isinstance(values, range) else values:
-                _check_filter(key, value)
+                if _comparable(value) not in present:  # a user's own name is known only by its runs
+                    _check_filter(key, value)
         return Runs(
             run
             for run in self._runs
@@ -89,7 +92,11 @@ class Runs(Sequence[Run]):
         import pandas as pd
 
         present = {key for run in self._runs for key in run._settings}
-        keys = [*_SUMMARY_FIELDS, *(key for key in KEYS if key in present)]
+        keys = [
+            *_SUMMARY_FIELDS,
+            *(key for key in KEYS if key in present),
+            *sorted(present - KEYS.keys()),
+        ]
         rows = [[run.id, *(value_of(run, key) for key in keys)] for run in self._runs]
         return pd.DataFrame(rows, columns=["id", *keys])
 
@@ -104,12 +111,8 @@ class Runs(Sequence[Run]):
         import pandas as pd
 
         traces = [run.trace.assign(id=run.id) for run in self._runs if run.status != "crashed"]
-        columns = ["id", *TRACE_KEYS]
-        return (
-            pd.concat(traces, ignore_index=True)[columns]
-            if traces
-            else pd.DataFrame(columns=columns)
-        )
+        table = pd.concat(traces, ignore_index=True) if traces else pd.DataFrame()
+        return table.reindex(columns=list(dict.fromkeys(["id", *TRACE_KEYS, *table.columns])))
 
     def export(self, path: str | Path, *, traces: bool = False) -> None:
         """Write `table()` or `traces()` to a .csv, .json or .parquet file."""

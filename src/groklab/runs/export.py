@@ -21,7 +21,8 @@ def _never_a_formula(value: Any) -> Any:
 
 def _csv(table: pd.DataFrame) -> str:
     text = table.select_dtypes(exclude=["number", "bool"]).columns
-    return table.assign(**{c: table[c].map(_never_a_formula) for c in text}).to_csv(index=False)
+    safe = table.assign(**{c: table[c].map(_never_a_formula) for c in text})
+    return safe.rename(columns=_never_a_formula).to_csv(index=False)
 
 
 def _json(table: pd.DataFrame) -> str:

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from groklab.runs.trace import Trace, finite_or_none
+import numpy as np
+
+from groklab.runs.trace import Trace, finite_or_none, logged
 
 Status = Literal["generalised", "memorised", "underfit", "diverged", "crashed"]
 
@@ -13,7 +15,7 @@ COLLAPSE_DROP = 0.2  # test accuracy often wavers around the threshold; a collap
 
 
 def first_step_reaching(trace: Trace, key: str, threshold: float) -> int | None:
-    points = zip(trace["step"], trace[key], strict=True)
+    points = zip(trace["step"], trace.get(key, ()), strict=False)
     return next((int(step) for step, value in points if value >= threshold), None)
 
 
@@ -40,30 +42,33 @@ class Outcome:
     steps: int = 0
 
     @classmethod
-    def of(cls, trace: Trace, mem_threshold: float, gen_threshold: float) -> Self:
+    def of(cls, trace: Trace, mem_threshold: float, gen_threshold: float, diverged: bool) -> Self:
         t_mem = first_step_reaching(trace, "train_acc", mem_threshold)
         t_gen = first_step_reaching(trace, "test_acc", gen_threshold)
-        steps = [int(step) for step in trace["step"]]
-        norms: dict[int | None, float] = {
-            step: norm
-            for step, norm in zip(steps, trace["weight_norm"], strict=True)
-            if finite_or_none(norm) is not None
-        }
-        t_peak = max(norms, key=norms.__getitem__, default=None)
-        after_gen = [] if t_gen is None else trace["test_acc"][steps.index(t_gen) :]
+        norm_steps, norms = logged(trace, "weight_norm")
+        t_peak = int(norm_steps[norms.argmax()]) if len(norms) else None
+
+        def norm_at(step: float | None) -> float | None:
+            if step is None or not len(norms):
+                return None
+            # An imported log may hold the norm at other steps than the accuracies.
+            return finite_or_none(float(np.interp(step, norm_steps, norms, math.nan, math.nan)))
+
+        steps, accuracies = logged(trace, "test_acc")
+        after_gen = accuracies[steps >= (math.inf if t_gen is None else t_gen)]
         status: Status = "underfit" if t_mem is None else "memorised"
         if t_gen is not None:
             status = "generalised"
         return cls(
-            status="diverged" if blew_up(trace) else status,
-            collapsed=any(accuracy < gen_threshold - COLLAPSE_DROP for accuracy in after_gen),
+            status="diverged" if diverged else status,
+            collapsed=bool((after_gen < gen_threshold - COLLAPSE_DROP).any()),
             t_mem=t_mem,
             t_gen=t_gen,
             t_peak=t_peak,
-            w_0=norms.get(steps[0]),
-            w_mem=norms.get(t_mem),
-            w_peak=norms.get(t_peak),
-            w_gen=norms.get(t_gen),
-            w_final=norms.get(steps[-1]),
-            steps=steps[-1],
+            w_0=norm_at(trace["step"][0]),
+            w_mem=norm_at(t_mem),
+            w_peak=norm_at(t_peak),
+            w_gen=norm_at(t_gen),
+            w_final=norm_at(trace["step"][-1]),
+            steps=int(trace["step"][-1]),
         )

@@ -6,18 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from groklab.config.keys import Settings, flatten, to_config
+from groklab.config.keys import OPTIONS, Settings, flatten, to_config
 from groklab.config.schema import Config
 from groklab.runs.checkpoint import Checkpoint
-from groklab.runs.outcome import Outcome
+from groklab.runs.outcome import Outcome, blew_up
 from groklab.runs.trace import TRACE_KEYS, Trace, trace_to_json
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SHORT_ID = 12
+IMPORTED = "imported"
+
+TimeUnit = Literal["step", "epoch"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -28,6 +31,7 @@ class Run(Outcome):
     config: dict[str, Any]
     seconds: float | None = None
     engine: str | None = None
+    time_unit: TimeUnit = "step"
     error: str | None = None
     lock: str | None = None  # the hash of the lock that registered this run, if one did
     provenance: dict[str, Any]
@@ -52,12 +56,18 @@ class Run(Outcome):
         train = to_config(chosen).train
         if self.status == "crashed":
             return self
-        outcome = Outcome.of(self._columns, train.mem_threshold, train.gen_threshold)
+        trace = self._columns
+        diverged = self.status == "diverged" if self.engine == IMPORTED else blew_up(trace)
+        outcome = Outcome.of(trace, train.mem_threshold, train.gen_threshold, diverged)
         return replace(self, **vars(outcome))
 
     @cached_property
     def _settings(self) -> Settings:
         return flatten(self.config)
+
+    def _setting(self, key: str) -> Any:
+        """An option that the config leaves out is off. Any other missing key gives None."""
+        return self._settings.get(key, OPTIONS.get(key))
 
     @property
     def _columns(self) -> Trace:
@@ -72,12 +82,13 @@ RUN_FIELDS = tuple(
 )
 
 
-def _now() -> dict[str, str]:
+def now() -> dict[str, str]:
     return {"time": datetime.now(UTC).isoformat(timespec="seconds")}
 
 
 def finished_run(config: Config, end: Checkpoint, lock: str | None = None) -> Run:
-    outcome = Outcome.of(end.trace, config.train.mem_threshold, config.train.gen_threshold)
+    thresholds = config.train.mem_threshold, config.train.gen_threshold
+    outcome = Outcome.of(end.trace, *thresholds, blew_up(end.trace))
     return Run(
         **vars(outcome),
         id=config.id,
@@ -85,7 +96,7 @@ def finished_run(config: Config, end: Checkpoint, lock: str | None = None) -> Ru
         seconds=round(end.seconds, 4),
         engine=end.provenance["engine"],
         lock=lock,
-        provenance=end.provenance | _now(),
+        provenance=end.provenance | now(),
         _load_trace=lambda: end.trace,
     )
 
@@ -96,6 +107,6 @@ def crashed_run(config: Config, error: str) -> Run:
         id=config.id,
         config=config.resolved(),
         error=error,
-        provenance=_now(),
+        provenance=now(),
         _load_trace=lambda: dict.fromkeys(TRACE_KEYS, ()),
     )

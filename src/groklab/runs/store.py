@@ -1,20 +1,21 @@
-"""The store: a folder with a file per run. docs/store.md describes the format."""
+"""The store: a folder with a file per run. docs/formats.md describes the format."""
 
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
 from groklab.config.overrides import Override
 from groklab.errors import GroklabError, InputError
 from groklab.files import NewerFormatError
-from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.checkpoint import Arrays, Checkpoint
 from groklab.runs.collection import Runs
-from groklab.runs.run import Run
+from groklab.runs.run import SHORT_ID, Run
 from groklab.runs.sealed import read_sealed, write_sealed
 from groklab.runs.trace import Trace, trace_from_json, trace_to_json
+from groklab.runs.weights import read_weights, write_weights
 
 FORMAT = 1
 DEFAULT_STORE = Path("runs")
@@ -62,6 +63,16 @@ class Store:
             raise InputError(f"{len(matches)} run ids start with {id!r}. Give more characters.")
         return read_run(matches[0])
 
+    def weights(self, id: str, at: int | str = "end") -> Arrays:
+        """The weights that measure.save_weights kept at a step, or at "mem", "gen" or "end"."""
+        run = self.get(id)
+        saved = {path.stem: path for path in self._weights_folder(run.id).glob("*.safetensors")}
+        path = saved.get(str(at).lower().removeprefix("t_"))
+        if path is None:
+            known = f"It has: {', '.join(sorted(saved))}" if saved else "Set measure.save_weights"
+            raise InputError(f"Run {run.id[:SHORT_ID]} has no weights saved at {at}. {known}.")
+        return read_weights(path)
+
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
 
@@ -80,6 +91,13 @@ class Store:
 
     def _checkpoint_path(self, id: str) -> Path:
         return self.path / "checkpoints" / f"{id}.safetensors"
+
+    def _weights_folder(self, id: str) -> Path:
+        return self.path / "weights" / id
+
+    def _save_weights(self, id: str, saved: Mapping[str, Arrays]) -> None:
+        for label, weights in saved.items():
+            write_weights(self._weights_folder(id) / f"{label}.safetensors", weights)
 
     def _has_finished(self, id: str) -> bool:
         try:

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 Trace = Mapping[str, Sequence[float]]
-"""Non-finite values are NaN in memory and null in JSON."""
+"""Non-finite values are NaN in memory and null in JSON. An imported trace may lack columns."""
 
 TRACE_KEYS = (
     "step",
@@ -24,6 +27,13 @@ def rounded(value: float) -> float:
 
 def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
+
+
+def logged(trace: Trace, key: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The steps at which a column has a value, and those values."""
+    values = np.array(trace.get(key, ()), float)
+    present = np.flatnonzero(np.isfinite(values))
+    return np.array(trace["step"], float)[present], values[present]
 
 
 def trace_to_json(trace: Trace) -> dict[str, list[float | None]]:

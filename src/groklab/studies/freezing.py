@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from groklab.errors import GroklabError, InputError
+from groklab.config.schema import Config
+from groklab.errors import GroklabError, InputError, Refusal
 from groklab.files import digest
 from groklab.runs.run import Run
 from groklab.studies.documents import Document
@@ -18,7 +19,7 @@ from groklab.theories.domain import fitted_domain
 from groklab.theories.fitting import Fit
 from groklab.theories.inputs import Inputs
 from groklab.theories.registry import THEORIES, find_theory
-from groklab.theories.theory import Refusal, Theory
+from groklab.theories.theory import Theory
 from groklab.theories.validation import leaderboard, measured_noise
 
 
@@ -62,7 +63,10 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
             f"{folder.protocol_path}: forecast: give the share that you expect, to freeze."
         )
     runs = _corpus(folder)
-    cases, held_out = cases_of(runs), list(map(Inputs.of, configs))
+    cases = cases_of(runs)
+    held_out = [
+        Inputs.of(c) if isinstance(c, Config) else Inputs.stated(c.settings) for c in configs
+    ]
     theory = find_theory(protocol.prediction.theory)
     entries = leaderboard(THEORIES.values(), cases)
     for entry in entries:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from groklab.config.keys import flatten
-from groklab.config.schema import Config
+from groklab.config.stated import Planned
 from groklab.errors import GroklabError, InputError
 from groklab.runs.identity import cell_identity, training_identity
 from groklab.runs.run import SHORT_ID
@@ -34,7 +34,7 @@ def stores_to_search(folder: Folder, others: Iterable[str | Path]) -> list[Store
     return [folder.store, *stores]
 
 
-def earlier_runs(configs: Sequence[Config], stores: Sequence[Store], role: str) -> list[Document]:
+def earlier_runs(configs: Sequence[Planned], stores: Sequence[Store], role: str) -> list[Document]:
     """Refuses if any of `configs` has been trained. Returns their cells' runs of other seeds."""
     settings = [flatten(config.resolved()) for config in configs]
     trained, cells = set(map(training_identity, settings)), set(map(cell_identity, settings))
@@ -55,11 +55,11 @@ def earlier_runs(configs: Sequence[Config], stores: Sequence[Store], role: str) 
     return list(seen.values())
 
 
-def refuse_overlap(fitting: Iterable[Config], held_out: Iterable[Config]) -> None:
+def refuse_overlap(fitting: Iterable[Planned], held_out: Iterable[Planned]) -> None:
     cells = {cell_identity(flatten(config.resolved())): config for config in fitting}
     for config in held_out:
         if twin := cells.get(cell_identity(flatten(config.resolved()))):
-            task = " ".join(f"task.{key}={value}" for key, value in config.task.resolved().items())
+            task = " ".join(f"task.{k}={v}" for k, v in config.resolved().get("task", {}).items())
             raise GroklabError(
                 f"Refusing: the held-out run {config.id[:SHORT_ID]} ({task}) overlaps the fitting "
                 f"run {twin.id[:SHORT_ID]}. {OVERLAP_RULE}"

@@ -3,18 +3,18 @@
 import datetime
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from groklab.config.keys import KEYS
-from groklab.config.overrides import Axes, parse_overrides, preset_axes
+from groklab.config.keys import KEYS, SEED_KEYS, KeyNames, flatten
+from groklab.config.overrides import parse_overrides, preset_axes
 from groklab.config.presets import DEFAULT_PRESET
-from groklab.config.schema import Config
 from groklab.config.settings_file import read_settings_file
+from groklab.config.stated import Planned, stated_axes, stated_grid
 from groklab.errors import InputError, unknown
 from groklab.files import require_format
 from groklab.runs.cells import AVERAGED
@@ -35,7 +35,7 @@ def _unwrapped(text: str) -> str:
 def _only_config_keys(formula: str) -> str:
     """Choosing runs by their outcome would drop the inconvenient ones unseen."""
     try:
-        compile_formula(formula, KEYS)
+        compile_formula(formula, KeyNames(KEYS))
     except InputError as error:
         raise ValueError(f"runs are chosen by config keys only. {error}") from None
     return " ".join(formula.split())
@@ -57,7 +57,8 @@ class Group(Table):
 
     description: Prose = ""
     exploratory: bool = False
-    preset: str = DEFAULT_PRESET
+    imported: bool = False  # trained by the user's own code, and recorded or imported
+    preset: str | None = None
     settings: dict[str, Any] = {}
     cases: list[dict[str, Any]] = []  # each overrides `settings`; the group is their union
     published: dict[str, list[float]] = {}  # a figure per cell, shown beside ours
@@ -72,10 +73,7 @@ class Group(Table):
 
     @model_validator(mode="after")
     def _is_valid(self) -> Self:
-        cells = {
-            c.model_copy(update={"seed": 0, "split_seed": 0}).model_dump_json()
-            for c in self.configs
-        }
+        cells = {str(flatten(c.resolved()) | dict.fromkeys(SEED_KEYS)) for c in self.configs}
         for name, figures in self.published.items():
             if name not in AVERAGED:
                 raise unknown("published figure", name, AVERAGED)
@@ -84,11 +82,14 @@ class Group(Table):
         return self
 
     @cached_property
-    def configs(self) -> list[Config]:
-        def grid(case: Axes) -> list[Config]:
-            return expand(preset_axes(self.preset), parse_overrides([self.settings]) | case)
+    def configs(self) -> list[Planned]:
+        def grid(case: dict[str, Any]) -> Sequence[Planned]:
+            if self.imported:
+                return stated_grid(stated_axes([self.settings]) | stated_axes([case]), self.preset)
+            own = parse_overrides([self.settings]) | parse_overrides([case])
+            return expand(preset_axes(self.preset or DEFAULT_PRESET), own)
 
-        grids = (grid(parse_overrides([case])) for case in self.cases or [{}])
+        grids = map(grid, self.cases or [{}])
         return list({config.id: config for configs in grids for config in configs}.values())
 
     def registered(self) -> dict[str, Any]:
@@ -201,20 +202,20 @@ class Protocol(Table):
                 )
         return self
 
-    def configs_of(self, groups: Iterable[str]) -> list[Config]:
+    def configs_of(self, groups: Iterable[str]) -> list[Planned]:
         return list({c.id: c for name in groups for c in self.runs[name].configs}.values())
 
-    def configs(self) -> list[Config]:
+    def configs(self) -> list[Planned]:
         return self.configs_of(self.runs)
 
-    def confirmatory_configs(self) -> list[Config]:
+    def confirmatory_configs(self) -> list[Planned]:
         return self.configs_of(name for name, group in self.runs.items() if not group.exploratory)
 
-    def held_out_configs(self) -> list[Config]:
+    def held_out_configs(self) -> list[Planned]:
         held_out = self.prediction.held_out if self.prediction else []
         return self.configs_of(name for name in self.runs if name in held_out)
 
-    def fitting_configs(self) -> list[Config]:
+    def fitting_configs(self) -> list[Planned]:
         held_out = self.prediction.held_out if self.prediction else []
         return self.configs_of(
             name for name, group in self.runs.items() if not (group.exploratory or name in held_out)

@@ -2,29 +2,32 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from groklab.config.keys import KEYS
+from groklab.config.keys import KEYS, OPTIONS, KeyNames, Settings
 from groklab.runs.run import Run
+from groklab.runs.trace import logged
 from groklab.theories.scoring import Answer
+
+_DECAY = "optimizer.weight_decay"
 
 
 def _decay_rate(run: Run) -> float:
     """How fast the log of the norm would fall if weight decay were all that moved it."""
-    return float(run._settings["optimizer.lr"] * run._settings["optimizer.weight_decay"])
+    return float(run._settings.get("optimizer.lr", 0) * run._settings.get(_DECAY, 0))
 
 
 def _window(run: Run, start: int | None) -> tuple[np.ndarray, np.ndarray] | None:
     """The steps and log norms from `start` to t_gen, if there is such a stretch under decay."""
     if start is None or run.t_gen is None or start >= run.t_gen or not _decay_rate(run):
         return None
-    trace = run._columns
-    steps = np.array(trace["step"], float)
+    steps, norms = logged(run._columns, "weight_norm")
     inside = (steps >= start) & (steps <= run.t_gen)
-    return steps[inside], np.log(np.array(trace["weight_norm"])[inside])
+    return (steps[inside], np.log(norms[inside])) if inside.sum() > 1 else None
 
 
 def decay_ratio(milestone: str, run: Run) -> float:
@@ -52,12 +55,17 @@ def _generalised(run: Run) -> float:
     return math.nan if cut_short else float(run.t_gen is not None)
 
 
+def _final(key: str, run: Run) -> float:
+    values = logged(run._columns, key)[1]
+    return float(values[-1]) if len(values) else math.nan
+
+
 _MILESTONES = ("t_mem", "t_gen", "t_peak", "w_0", "w_mem", "w_peak", "w_gen", "w_final", "steps")
 _DERIVED: dict[str, Callable[[Run], float]] = {
     "generalised": _generalised,
-    "best_test_acc": lambda run: max(run._columns["test_acc"]),
-    "final_test_acc": lambda run: run._columns["test_acc"][-1],
-    "final_train_acc": lambda run: run._columns["train_acc"][-1],
+    "best_test_acc": lambda run: max(logged(run._columns, "test_acc")[1], default=math.nan),
+    "final_test_acc": partial(_final, "test_acc"),
+    "final_train_acc": partial(_final, "train_acc"),
     "decay_ratio_from_mem": partial(decay_ratio, "t_mem"),
     "decay_ratio_from_peak": partial(decay_ratio, "t_peak"),
     "budget_ratio_from_mem": partial(budget_ratio, "t_mem"),
@@ -65,15 +73,26 @@ _DERIVED: dict[str, Callable[[Run], float]] = {
 }
 _PREDICTED = {"t_predicted": "predicted", "error": "error", "refused": "refused"}
 MEASURED = (*_MILESTONES, *_DERIVED, *_PREDICTED)
-QUANTITIES = (*MEASURED, *KEYS)
+QUANTITIES = KeyNames((*MEASURED, *KEYS))
 
 
-def quantity(run: Run, name: str, answer: Answer | None = None) -> Any:
-    """`answer` is the frozen theory's, if the run is held out."""
-    if name in _DERIVED:
-        return _DERIVED[name](run)
-    if name in _PREDICTED:
-        value = getattr(answer, _PREDICTED[name], None)
-    else:
-        value = getattr(run, name) if name in _MILESTONES else run._settings.get(name)
-    return math.nan if value is None else value
+@dataclass(frozen=True)
+class Quantities:
+    """Looks up a run's quantities by name. Before it is trained, only its config is defined."""
+
+    settings: Settings
+    run: Run | None = None
+    answer: Answer | None = None  # the frozen theory's, if the run is held out
+
+    def __call__(self, name: str) -> Any:
+        if name in _DERIVED:
+            value = self.run and _DERIVED[name](self.run)
+        elif name in _PREDICTED:
+            value = getattr(self.answer, _PREDICTED[name], None)
+        elif name in _MILESTONES:
+            value = getattr(self.run, name, None)
+        else:
+            # A norm that is not held counts as 0, and a decay that is not changed as itself.
+            off = {"intervention.norm": 0, "intervention.decay": self.settings.get(_DECAY)}
+            value = (OPTIONS | off | self.settings).get(name)
+        return math.nan if value is None else value

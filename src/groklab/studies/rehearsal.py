@@ -1,15 +1,14 @@
 """Tries each hypothesis before the lock, because a mistake in it cannot be mended afterwards."""
 
-import math
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from groklab.config.expressions import Lookup
-from groklab.config.keys import KEYS, Settings, flatten
+from groklab.config.keys import Settings, flatten
 from groklab.errors import InputError
 from groklab.studies.protocol import Hypothesis, Protocol
+from groklab.studies.quantities import MEASURED, Quantities
 from groklab.studies.statistics import Custom, Fit, values_of
 from groklab.studies.verdicts import covered_configs
 
@@ -29,20 +28,18 @@ def rehearse(protocol: Protocol) -> None:
 def _check_formulas(hypothesis: Hypothesis, planned: Sequence[Settings]) -> None:
     statistic, asked = hypothesis.statistic, set()
 
-    def before_training(settings: Settings) -> Lookup:
-        def lookup(name: str) -> object:
+    class Watched(Quantities):
+        def __call__(self, name: str) -> object:
             asked.add(name)
-            return settings.get(name, math.nan)
+            return super().__call__(name)
 
-        return lookup
-
-    runs = list(map(before_training, planned))
+    runs = list(map(Watched, planned))
     if isinstance(statistic, Custom):
         for formula in statistic.columns.values():
             values_of(formula, runs)
     else:
         statistic.measure(runs)
-    for key in asked & KEYS.keys() - {key for settings in planned for key in settings}:
+    for key in asked - set(MEASURED) - {key for settings in planned for key in settings}:
         raise InputError(f"none of its runs has {key}.")
     words = {value for settings in planned for value in settings.values()}
     for word in re.findall(r"""["']([^"']*)["']""", f"{statistic.describe()} {hypothesis.where}"):

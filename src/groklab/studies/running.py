@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from groklab.config.keys import to_config
 from groklab.config.presets import PRESETS
+from groklab.config.schema import Config
 from groklab.errors import GroklabError
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
@@ -42,7 +43,9 @@ def run_study(folder: Folder, jobs: int | None, observer: Observer) -> Runs:
     locks = registering_locks(folder)
     ledger = Ledger.read(folder.ledger_path)
     configs = [
-        config for config in folder.protocol.configs() if locks.get(config.id, "exploratory")
+        config
+        for config in folder.protocol.configs()
+        if isinstance(config, Config) and locks.get(config.id, "exploratory")
     ]
     for config in configs:
         if run := folder.store._finished(config.id):

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from groklab.config.expressions import Lookup
-from groklab.config.keys import KEYS, SEED_KEYS
+from groklab.config.keys import KEYS, SEED_KEYS, KeyNames
 from groklab.errors import InputError
 from groklab.files import digest
+from groklab.runs import pairing
 from groklab.runs.trace import finite_or_none
 from groklab.studies.formulas import compile_formula
-from groklab.studies.quantities import QUANTITIES
+from groklab.studies.quantities import QUANTITIES, Quantities
 from groklab.theories.noise import within_cells
 from groklab.theories.scoring import FORMS, Answer
 
@@ -44,7 +44,7 @@ def _valid_formula(text: str) -> str:
 Formula = Annotated[str, AfterValidator(_valid_formula)]
 
 
-def values_of(formula: str, runs: Sequence[Lookup]) -> NDArray[np.float64]:
+def values_of(formula: str, runs: Sequence[Quantities]) -> NDArray[np.float64]:
     return np.array(list(map(compile_formula(formula, QUANTITIES), runs)), float)
 
 
@@ -69,7 +69,7 @@ class Fit(Table):
         log = "log " if self.kind == "loglog_slope" else ""
         return f"{log}{self.y} against {log}{self.x}"
 
-    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
         from scipy import stats
 
         per_run = {"x": values_of(self.x, runs), "y": values_of(self.y, runs)}
@@ -112,7 +112,7 @@ class Ratio(Table):
         low, high = (f"{self.min:g} ≤ " if self.min is not None else ""), self.max
         return f"runs with {low}{self.value}" + (f" ≤ {high:g}" if high is not None else "")
 
-    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
         values = values_of(self.value, runs)
         defined = ~np.isnan(values)
         low = -math.inf if self.min is None else self.min
@@ -136,7 +136,7 @@ class Count(Table):
     def describe(self) -> str:
         return f"runs where {self.condition}"
 
-    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
         values = values_of(self.condition, runs)
         defined = ~np.isnan(values)
         count = int(np.count_nonzero(values[defined]))
@@ -153,7 +153,7 @@ class Summary(Table):
     def describe(self) -> str:
         return self.value
 
-    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
         import pandas as pd
 
         values = values_of(self.value, runs)
@@ -173,12 +173,43 @@ class Scatter(Table):
     def describe(self) -> str:
         return f"{self.value} within cells"
 
-    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
         values = values_of(self.value, runs)
         defined = ~np.isnan(values)
-        cells = [tuple(str(run(key)) for key in KEYS if key not in SEED_KEYS) for run in runs]
+        cells = [frozenset((run.settings | dict.fromkeys(SEED_KEYS)).items()) for run in runs]
         found = within_cells(values[defined].tolist(), list(compress(cells, defined)))
         return Measurement(dict(zip(self.figures, found, strict=True)), defined, {"value": values})
+
+
+class Paired(Table):
+    """The median ratio of t_gen in the treated runs to t_gen in the others, seed by seed."""
+
+    kind: Literal["paired"]
+    treated: Formula
+
+    figures: ClassVar = pairing.FIGURES
+
+    @model_validator(mode="after")
+    def _arms_are_chosen_by_config(self) -> Self:
+        compile_formula(self.treated, KeyNames(KEYS))
+        return self
+
+    def describe(self) -> str:
+        return f"t_gen where {self.treated}, over t_gen of the same seed where not"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        is_treated = abs(values_of(self.treated, runs)) > 0
+        members = [pairing.Member(r.settings, finite_or_none(r("t_gen")), r("steps")) for r in runs]
+        control, treated = (np.flatnonzero(is_treated == side) for side in (False, True))
+        arms = ([members[i] for i in arm] for arm in (control, treated))
+        untrained = runs[0].run is None
+        found = pairing.pair_up(*arms) if untrained or (len(control) and len(treated)) else []
+        if untrained and not found:
+            raise InputError("its two arms share no seed.")
+        pairs = [(control[i], treated[j]) for i, j in found]
+        figures = pairing.compare_pairs([(members[i], members[j]) for i, j in pairs])
+        bounds = (figures["ratio_min"], figures["ratio_max"]) if pairs else None
+        return Measurement(figures, np.isin(np.arange(len(runs)), pairs), bounds=bounds)
 
 
 class Score(Table):
@@ -193,8 +224,8 @@ class Score(Table):
     def describe(self) -> str:
         return f"within ±{self.tolerance:g} dex, of {FORMS[self.form]}"
 
-    def measure(self, runs: Sequence[Lookup]) -> Measurement:
-        def hit(run: Lookup) -> bool | None:
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        def hit(run: Quantities) -> bool | None:
             predicted, t_gen = (finite_or_none(run(name)) for name in ("t_predicted", "t_gen"))
             found = Answer(predicted, run("refused") == 1, t_gen, run("steps"))
             return found.hit(self.tolerance, self.form)
@@ -238,7 +269,7 @@ class Custom(Table):
     def describe(self) -> str:
         return f"{self.name} of {', '.join(self.columns.values())}"
 
-    def measure(self, runs: Sequence[Lookup]) -> Measurement:
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
         import pandas as pd
 
         per_run = {name: values_of(formula, runs) for name, formula in self.columns.items()}
@@ -250,7 +281,7 @@ class Custom(Table):
 
 
 Statistic = Annotated[
-    Fit | Ratio | Count | Summary | Scatter | Score | Custom, Field(discriminator="kind")
+    Fit | Ratio | Count | Summary | Scatter | Paired | Score | Custom, Field(discriminator="kind")
 ]
 
 

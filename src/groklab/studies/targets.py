@@ -1,6 +1,7 @@
 """What a lock checks in a study that tests a theory."""
 
-from groklab.config.schema import Config
+from groklab.config.keys import flatten
+from groklab.config.stated import Planned
 from groklab.errors import GroklabError
 from groklab.studies.folder import Folder, earlier_studies
 from groklab.studies.overlap import refuse_overlap
@@ -10,7 +11,7 @@ from groklab.theories.noise import PUBLISHED_NOISE
 from groklab.theories.registry import find_theory
 
 
-def fitting_configs(folder: Folder) -> list[Config]:
+def fitting_configs(folder: Folder) -> list[Planned]:
     earlier = [
         c for study in earlier_studies(folder) for c in study.protocol.confirmatory_configs()
     ]
@@ -28,7 +29,8 @@ def check_prediction_plan(folder: Folder) -> None:
         statistic, rule = hypothesis.statistic, hypothesis.rule
         if hypothesis.exploratory or not (rule and isinstance(statistic, Score)):
             continue
-        attention = [c.model.kind == "transformer" for c in covered_configs(protocol, hypothesis)]
+        covered = (flatten(c.resolved()) for c in covered_configs(protocol, hypothesis))
+        attention = [settings.get("model.kind") == "transformer" for settings in covered]
         ceiling = PUBLISHED_NOISE.ceiling(statistic.tolerance, attention)
         target = max(rule.min or 0, rule.above or 0)
         if target > ceiling:

@@ -2,32 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 
-from groklab.config.expressions import Lookup
 from groklab.config.keys import flatten
-from groklab.config.schema import Config
-from groklab.runs.run import Run
+from groklab.config.stated import Planned
+from groklab.runs.run import IMPORTED, Run
 from groklab.runs.trace import finite_or_none
 from groklab.studies.documents import Document
 from groklab.studies.protocol import Hypothesis, Protocol
-from groklab.studies.quantities import quantity
+from groklab.studies.quantities import Quantities
 from groklab.studies.rules import Verdict
 from groklab.studies.statistics import values_of
 from groklab.theories.scoring import Answer
 
 
-def _planned(config: Config) -> Lookup:
-    """A run before it is trained, when all but its config is undefined."""
-    settings = flatten(config.resolved())
-    return lambda name: settings.get(name, math.nan)
-
-
-def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Config]:
+def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Planned]:
     ordered = sorted(protocol.configs_of(hypothesis.runs), key=lambda config: config.id)
     if hypothesis.where is None:
         return ordered
-    chosen = values_of(hypothesis.where, [_planned(config) for config in ordered])
+    chosen = values_of(hypothesis.where, [Quantities(flatten(c.resolved())) for c in ordered])
     return [config for config, keep in zip(ordered, chosen, strict=True) if abs(keep) > 0]
 
 
@@ -52,7 +44,7 @@ def judge(
     reason: str | None = f"{len(configs) - len(runs)} of its {len(configs)} runs are not trained."
     if runs:
         measured = statistic.measure(
-            [partial(quantity, run, answer=(answers or {}).get(run.id)) for run in runs]
+            [Quantities(run._settings, run, (answers or {}).get(run.id)) for run in runs]
         )
         figures = measured.figures
         figure = (rule and rule.of) or next(iter(figures))
@@ -78,6 +70,7 @@ def judge(
         "n": len(configs),
         "n_undefined": sum(not point["defined"] for point in points),
         "n_censored": sum(run.status in ("memorised", "underfit") for run in runs),
+        "n_imported": sum(run.engine == IMPORTED for run in runs),
         "n_missing": len(configs) - len(runs),
         "published": hypothesis.published or None,
         "runs": points,

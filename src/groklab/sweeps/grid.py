@@ -5,12 +5,12 @@ import logging
 import math
 from functools import lru_cache
 
-from groklab.config.keys import flatten, to_config
+from groklab.config.keys import OPTIONS, flatten, to_config
 from groklab.config.overrides import Axes
 from groklab.config.schema import Config, ModelConfig
 from groklab.engine.architecture import Architecture
 from groklab.errors import InputError
-from groklab.tasks.build import checked_size
+from groklab.tasks.build import build_table, checked_size
 from groklab.tasks.families import Size
 
 MAX_RUNS = 250_000
@@ -21,6 +21,18 @@ log = logging.getLogger(__name__)
 @lru_cache(maxsize=1024)
 def _check_model(model: ModelConfig, size: Size) -> None:
     Architecture.sized(model, size.positions, size.tokens, size.classes).check_size()
+
+
+def _check_measures(config: Config) -> None:
+    measure = config.measure
+    for name in ("fourier", "spectral_entropy"):
+        if getattr(measure, name) and config.model.plugin:
+            raise InputError(f"measure.{name} reads inside a model, so it needs a built-in one.")
+    if measure.restricted_loss and not build_table(config.task).depends_on_the_sum_alone():
+        raise InputError(
+            "measure.restricted_loss needs a task whose target depends on (a + b) mod p alone, "
+            "such as modadd."
+        )
 
 
 def count_runs(axes: Axes) -> int:
@@ -36,13 +48,19 @@ def expand(base: Axes, overrides: Axes) -> list[Config]:
             f"The grid has {count_runs(axes):,} runs ({sizes}), over the limit of {MAX_RUNS:,}."
         )
     configs: dict[str, Config] = {}
-    unused = set(overrides)
+    # An option that is set to its default is left out of the config too, and needs no warning.
+    unused = {
+        key
+        for key, values in overrides.items()
+        if key not in OPTIONS or any(v not in (OPTIONS[key], "none", "off") for v in values)
+    }
     for values in itertools.product(*axes.values()):
         config = to_config(dict(zip(axes, values, strict=True)))
         _check_model(config.model, checked_size(config.task))
+        _check_measures(config)
         configs.setdefault(config.id, config)
         if unused:
             unused -= flatten(config.resolved()).keys()
     for key in sorted(unused):
-        log.warning("%s has no effect with this task, model and optimiser, and is ignored.", key)
+        log.warning("%s has no effect with these other settings, and is ignored.", key)
     return list(configs.values())

@@ -156,6 +156,8 @@ class _Sweep:
             if job.deaths == MAX_DEATHS_IN_A_ROW:
                 return self._end(slot, crashed_run(job.config, str(error)))
             return self._submit(slot)
+        self.store._save_weights(job.config.id, job.at.saved_weights)
+        job.at.saved_weights.clear()
         if job.at.finished:
             return self._end(slot, finished_run(job.config, job.at, self.locks.get(job.config.id)))
         self._submit(slot)

@@ -38,7 +38,7 @@ class WorkerDiedError(Exception):
 class Worker:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as worker; worker.serve()"],
+            [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | ONE_CORE,
@@ -61,7 +61,12 @@ class Worker:
         assert self._process.stdin
         assert self._process.stdout
         try:
-            pickle.dump(request, self._process.stdin)
+            # Pickled twice, so that a plug-in that fails to load is an error and not a dead worker.
+            pickled = pickle.dumps(request)
+        except (pickle.PicklingError, TypeError) as error:
+            raise TrainingError(f"A plug-in cannot be sent to a worker: {error}") from error
+        try:
+            pickle.dump(pickled, self._process.stdin)
             self._process.stdin.flush()
             reply = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -76,7 +81,8 @@ class Worker:
 def serve() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
-    requests: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+    sys.path += sys.argv[1:]  # a plug-in may import its author's other files
+    requests: SimpleQueue[bytes] = SimpleQueue()
 
     def read_until_closed() -> None:
         try:
@@ -91,7 +97,7 @@ def serve() -> None:
     while True:
         reply: Checkpoint | str
         try:
-            reply = advance(*requests.get())
+            reply = advance(*pickle.loads(requests.get()))
         except Exception as error:
             reply = f"{type(error).__name__}: {error}"
         pickle.dump(reply, replies)

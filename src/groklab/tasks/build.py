@@ -3,18 +3,18 @@
 from functools import lru_cache
 from typing import Any
 
+from groklab.config.plugins import REGISTERED
 from groklab.config.schema import TaskConfig
+from groklab.config.table_file import MAX_ROWS
 from groklab.errors import InputError, unknown
 from groklab.tasks.families import FAMILIES, Family, Size
 from groklab.tasks.rule import operands_of, rule_table
 from groklab.tasks.table import Table, training_rows
 
-MAX_ROWS = 4_000_000
-
 
 def _family(task: TaskConfig) -> Family:
     if task.name not in FAMILIES:
-        raise unknown("task.name", task.name, FAMILIES)
+        raise unknown("task.name", task.name, [*FAMILIES, *REGISTERED["task"]])
     return FAMILIES[task.name]
 
 
@@ -28,8 +28,8 @@ def _check_rows(task: TaskConfig, rows: int) -> None:
 
 @lru_cache(maxsize=64)
 def _whole_table(task: TaskConfig) -> Table:
-    if task.table:
-        table = Table.of(task.table.rows[:, :-1], task.table.rows[:, -1])
+    if given := task.table or task.plugin:
+        table = Table.of(given.rows[:, :-1], given.rows[:, -1])
     elif task.rule:
         _check_rows(task, task.p ** len(operands_of(task.rule)))
         table = rule_table(task.rule, task.p)
@@ -48,7 +48,7 @@ def build_table(task: TaskConfig) -> Table:
 @lru_cache(maxsize=1024)
 def checked_size(task: TaskConfig) -> Size:
     """The size of a task that can be trained. A family's is known without building its table."""
-    if task.rule or task.table:
+    if task.rule or task.table or task.plugin:
         table = build_table(task)
         size = Size(table.rows, table.positions, table.tokens, table.classes)
     else:

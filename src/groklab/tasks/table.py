@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -48,6 +48,23 @@ class Table:
         order = random_state(Stream.SPLIT, seed).permutation(self.rows)
         size = training_rows(self.rows, train_fraction)
         return np.sort(order[:size]), np.sort(order[size:])
+
+    def with_noise(self, rows: Integers, share: float, seed: int) -> Self:
+        """A share of `rows` gets a wrong class at random. A larger share only adds to them."""
+        if not share:
+            return self
+        random = random_state(Stream.LABEL_NOISE, seed)
+        changed = random.permutation(rows)[: training_rows(len(rows), share)]
+        labels = self.labels.copy()
+        labels[changed] += random.randint(1, self.classes, len(rows))[: len(changed)]
+        return replace(self, labels=labels % self.classes)
+
+    def depends_on_the_sum_alone(self) -> bool:
+        """Whether this is a whole p × p table whose class is a function of (a + b) mod p."""
+        p = self.tokens
+        if not np.array_equal(self.operands, all_operands(p, 2)):
+            return False
+        return bool((self.labels == self.labels[self.operands.sum(axis=1) % p]).all())
 
 
 def training_rows(rows: int, train_fraction: float) -> int:

@@ -1,17 +1,18 @@
 """A case is a finished run as the scorer holds it: what a theory may see, apart from the answer."""
 
 import logging
-from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from groklab.config.keys import to_config
-from groklab.errors import InputError
+import numpy as np
+
+from groklab.errors import InputError, Refusal
 from groklab.runs.identity import cell_identity
 from groklab.runs.run import SHORT_ID, Run
-from groklab.theories.inputs import Inputs, PilotRun
-from groklab.theories.theory import PROBE_SPACING, Refusal, Terms, Theory
+from groklab.runs.trace import TRACE_KEYS, logged
+from groklab.theories.inputs import Inputs, Known, PilotRun
+from groklab.theories.theory import PROBE_SPACING, Terms, Theory
 
 GEN_THRESHOLD = 0.95
 
@@ -35,10 +36,11 @@ def cases_of(runs: Iterable[Run]) -> list[Case]:
         if run.status == "crashed":
             continue
         try:
-            inputs = Inputs.of(to_config(run._settings))
+            if run.time_unit != "step":
+                raise InputError("It counts epochs. Import it with --steps-per-epoch.")
+            inputs = Inputs.stated(run._settings)
         except InputError as error:
-            cause = "Its table is not stored." if "task.table" in run._settings else error
-            log.warning("Run %s cannot be scored. %s", run.id[:SHORT_ID], cause)
+            log.warning("Run %s cannot be scored. %s", run.id[:SHORT_ID], error)
             continue
         same_threshold = run._settings["train.gen_threshold"] == GEN_THRESHOLD
         cases.append(
@@ -51,13 +53,16 @@ def _probe(run: Run, window: int) -> dict[str, tuple[float, ...]] | None:
     """The trace at every 25th step of the window, so that its own grid and length stay hidden."""
     if run.steps <= window or (run.t_gen is not None and run.t_gen <= window):
         return None
-    trace = run._columns
-    grid = range(0, window + 1, PROBE_SPACING)
-    points = [bisect_right(trace["step"], step) - 1 for step in grid]
-    if any(trace["step"][point] < 0.98 * step for point, step in zip(points, grid, strict=True)):
-        return None  # logged too coarsely: repeated values would betray the grid
-    columns = {key: tuple(column[point] for point in points) for key, column in trace.items()}
-    return columns | {"step": tuple(grid)}
+    grid = tuple(range(0, window + 1, PROBE_SPACING))
+    columns = Known(step=grid)
+    # Progress measures stay out: restricted loss knows the final model's frequencies.
+    for key in TRACE_KEYS[1:]:
+        steps, values = logged(run._columns, key)
+        points = np.searchsorted(steps, grid, "right") - 1
+        # In a coarser log, repeated values would betray the grid.
+        if points[0] >= 0 and (steps[points] >= 0.98 * np.array(grid)).all():
+            columns[key] = tuple(values[points].tolist())
+    return columns if "test_acc" in columns else None
 
 
 def _cost(inputs: Inputs, steps: float) -> float:
@@ -72,6 +77,7 @@ def _pilots(case: Case, pool: Sequence[Case], share: float) -> tuple[PilotRun, .
     rate = case.inputs.decay_rate
     allowance = share * _cost(case.inputs, 1 / rate) if rate else 0
     others = [c for c in pool if c.inputs.family == case.inputs.family and c.cell != case.cell]
+    others = [case for case in others if case.inputs._parameters]
     chosen = []
     for other in sorted(others, key=lambda c: -_cost(c.inputs, c.run.steps)):
         cost = _cost(other.inputs, other.run.steps)
@@ -102,8 +108,8 @@ class Reading:
 
 def read_cases(theory: Theory, cases: Sequence[Case], pool: Sequence[Case] = ()) -> list[Reading]:
     def read(case: Case) -> Reading:
-        inputs = inputs_for(theory, case, pool or cases)
         try:
+            inputs = inputs_for(theory, case, pool or cases)
             return Reading(case, theory.terms(inputs) if inputs else None)
         except Refusal as refusal:
             return Reading(case, refused=str(refusal))

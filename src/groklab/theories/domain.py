@@ -1,9 +1,11 @@
 """The settings that a fit has seen, and the ways in which a config lies outside them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from groklab.config.keys import SEED_KEYS
+from groklab.config.keys import OPTIONS, SEED_KEYS
+from groklab.errors import Refusal
 from groklab.theories.cases import Case, read_cases
 from groklab.theories.fitting import usable
 from groklab.theories.inputs import Inputs
@@ -19,7 +21,9 @@ def _features(inputs: Inputs) -> dict[str, Any]:
         "the number of rows": inputs.task.rows,
         "the number of operands": inputs.task.positions,
     }
-    return settings | sizes | {"lr·decay": float(f"{inputs.decay_rate:.9g}")}
+    with suppress(Refusal):  # an imported run may not state it
+        settings["lr·decay"] = float(f"{inputs.decay_rate:.9g}")
+    return settings | sizes
 
 
 def _is_number(value: Any) -> bool:
@@ -50,6 +54,8 @@ def departures(inputs: Inputs, domain: Domain) -> Iterator[str]:
         return
     for key, value in _features(inputs).items():
         seen = domain["models"][kind].get(key, [])
+        if key in OPTIONS and not seen:
+            yield f"{key} is set, and no fitted {kind} run had it."
         numbers = list(filter(_is_number, seen))
         inside = _is_number(value) and numbers and min(numbers) <= value <= max(numbers)
         if seen and not inside and value not in seen:

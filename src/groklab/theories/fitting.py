@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
+from groklab.errors import Refusal
 from groklab.theories.cases import Reading
 from groklab.theories.inputs import Inputs
-from groklab.theories.theory import Constants, Refusal, Terms, Theory, linear
+from groklab.theories.theory import Constants, Terms, Theory, linear
 
 Floats = NDArray[np.float64]
 

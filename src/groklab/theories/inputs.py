@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
-from groklab.config.keys import WATCHING_KEYS, flatten
+from groklab.config.keys import KEYS, WATCHING_KEYS, Settings, flatten, to_config
 from groklab.config.schema import Config
 from groklab.engine.architecture import Architecture
+from groklab.errors import InputError, Refusal
+from groklab.runs.trace import TRACE_KEYS
 from groklab.tasks.build import build_table
 from groklab.tasks.measures import Description, describe
 from groklab.tasks.table import Table, training_rows
@@ -18,20 +20,66 @@ class PilotRun(NamedTuple):
     t_gen: int | None
 
 
+class Known(dict[str, Any]):
+    """A theory that asks for what an imported run does not state thereby refuses that run."""
+
+    def __missing__(self, key: str) -> Any:
+        if key in KEYS or key in TRACE_KEYS:
+            raise Refusal(f"This run does not state {key}.")
+        raise KeyError(key)
+
+
+def _unstated(section: str, settings: Settings) -> tuple[Config, list[str]]:
+    """A config from one section's keys, and the keys that it had to assume."""
+    prefix = f"{section}."
+    config = to_config({key: value for key, value in settings.items() if key.startswith(prefix)})
+    used = flatten(getattr(config, section).resolved(), prefix)
+    return config, [key for key in used if key not in settings]
+
+
+def _parameters(settings: Settings, table: Table) -> int | None:
+    try:
+        config, assumed = _unstated("model", settings)
+    except InputError:  # a user's own model
+        return None
+    shape_is_known = not set(assumed) - {"model.init", "model.init_scale", "model.activation"}
+    return (Architecture.of(config, table).size or None) if shape_is_known else None
+
+
 @dataclass(frozen=True)
 class Inputs:
     config: Mapping[str, Any]  # flat keys, without the budget, the stop rule or the log grid
     task: Description
     table: Table
-    parameters: int
+    _parameters: int | None
     probe: Mapping[str, tuple[float, ...]] | None = None  # the trace's start, on a fixed grid
     pilots: tuple[PilotRun, ...] | None = None
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        settings = {k: v for k, v in flatten(config.resolved()).items() if k not in WATCHING_KEYS}
+        return cls._of(flatten(config.resolved()), config)
+
+    @classmethod
+    def stated(cls, settings: Settings) -> Self:
+        """From a stored or planned run, whose config may be partial."""
+        if "task.table" in settings:
+            raise InputError("Its table is not stored.")
+        config, assumed = _unstated("task", settings)
+        if missing := assumed + ["model.kind"] * ("model.kind" not in settings):
+            raise InputError(f"Its config does not state {', '.join(missing)}.")
+        return cls._of(settings, config)
+
+    @classmethod
+    def _of(cls, settings: Settings, config: Config) -> Self:
+        shown = Known({key: value for key, value in settings.items() if key not in WATCHING_KEYS})
         task, table = describe(config.task), build_table(config.task)
-        return cls(MappingProxyType(settings), task, table, Architecture.of(config, table).size)
+        return cls(MappingProxyType(shown), task, table, _parameters(settings, table))
+
+    @property
+    def parameters(self) -> int:
+        if self._parameters is None:
+            raise Refusal("The size of this model is not known.")
+        return self._parameters
 
     @property
     def decay_rate(self) -> float:

@@ -9,13 +9,13 @@ from typing import Any
 
 from groklab.config.schema import Config
 from groklab.engine.schedule import stop_after
-from groklab.errors import InputError
+from groklab.errors import InputError, Refusal
 from groklab.theories.domain import Domain, departures
 from groklab.theories.fitting import Fit
 from groklab.theories.inputs import Inputs
 from groklab.theories.registry import find_theory
 from groklab.theories.scoring import MAIN_TOLERANCE, main_rung
-from groklab.theories.theory import Refusal, Theory
+from groklab.theories.theory import Theory
 
 SHIPPED_PATH = Path(__file__).with_name("shipped.json")
 

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from groklab.errors import Refusal
+from groklab.runs.run import IMPORTED
 from groklab.theories.cases import Case, Reading
 from groklab.theories.fitting import Fit
 from groklab.theories.noise import Noise
-from groklab.theories.theory import Refusal, Theory
+from groklab.theories.theory import Theory
 
 LADDER = (0.15, 0.30, 0.50)
 MAIN_TOLERANCE = 0.30
@@ -139,6 +141,7 @@ def score(
         "n_refused": sum(a.refused for _, a in answers),
         "n_refused_rightly": sum(a.refused and a.t_gen is None for _, a in answers),
         "n_apart": sum(a.predicted is None and not a.refused for _, a in answers),
+        "n_imported": sum(case.run.engine == IMPORTED for case, _ in answers),
         "ladder": rungs,
         "families": [_family_row(*item) for item in sorted(grouped(answers, family_of).items())],
     }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from groklab.errors import InputError, unknown
+from groklab.errors import InputError, Refusal, unknown
 from groklab.theories.inputs import Inputs
 
 Tier = Literal["config", "probe", "pilot"]
@@ -12,10 +12,6 @@ Terms = Mapping[str, Any]  # a number per term; inside a law, an array with one 
 Constants = Mapping[str, float]
 
 PROBE_SPACING = 25
-
-
-class Refusal(Exception):
-    """Raised by a theory's `terms`, with the reason, where it has nothing to say."""
 
 
 def linear(terms: Terms, constants: Constants) -> Any:
@@ -60,6 +56,9 @@ def require_clock(inputs: Inputs) -> None:
         raise Refusal(
             f"The 1/(lr·decay) clock is derived for adamw, and this run uses {optimiser}."
         )
+    for key in ("intervention.norm", "intervention.decay"):
+        if key in inputs.config:
+            raise Refusal(f"With {key} set, lr·decay no longer sets the pace.")
     if inputs.decay_rate == 0:
         raise Refusal("With zero weight decay there is no clock to set the delay.")
 

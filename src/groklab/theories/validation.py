@@ -27,10 +27,10 @@ from groklab.theories.theory import Theory
 AXES: dict[str, Callable[[Case], Hashable]] = {
     "size": lambda case: case.inputs.task.tokens,
     "fraction": lambda case: case.inputs.fraction,
-    "lr": lambda case: case.inputs.config["optimizer.lr"],
-    "decay": lambda case: case.inputs.config["optimizer.weight_decay"],
-    "model": lambda case: case.inputs.config["model.kind"],
-    "depth": lambda case: case.inputs.config["model.layers"],
+    "lr": lambda case: case.inputs.config.get("optimizer.lr"),
+    "decay": lambda case: case.inputs.config.get("optimizer.weight_decay"),
+    "model": lambda case: case.inputs.config.get("model.kind"),
+    "depth": lambda case: case.inputs.config.get("model.layers"),
 }
 MIN_RUNS_FOR_OWN_INTERVAL = 30
 MIN_REPLICATES = 10

@@ -17,13 +17,17 @@ def _first_layer(model: Architecture, weights: Weights) -> Array:
     return jnp.concatenate([weights["embed"] @ block for block in per_position])
 
 
-def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
+def features(model: Architecture, weights: Weights, operands: Array) -> Array:
     activate = ACTIVATIONS[model.activation]
     terms = _first_layer(model, weights)[position_index(operands, model.tokens)]
     x = activate(terms.sum(axis=1) + bias_of(weights, "hidden0"))
     for layer in range(1, model.layers):
         x = activate(dense(weights, f"hidden{layer}", x))
-    return dense(weights, "readout", x)
+    return x
+
+
+def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
+    return dense(weights, "readout", features(model, weights, operands))
 
 
 def fold(model: Architecture, weights: Weights, operands: Array) -> tuple[Fold, Array]:

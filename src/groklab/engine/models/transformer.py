@@ -34,7 +34,7 @@ def _feed_forward(model: Architecture, weights: Weights, block: str, x: Array) -
     return dense(weights, f"{block}.down", hidden)
 
 
-def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
+def features(model: Architecture, weights: Weights, operands: Array) -> Array:
     def residual(x: Array, norm: str, branch: Callable[[Array], Array]) -> Array:
         update = branch(layer_norm(weights, norm, x) if model.norm == "pre" else x)
         x = x[-len(update) :] + update
@@ -47,8 +47,11 @@ def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
         queries = 1 if layer == model.layers - 1 else len(x)  # only the last position is read
         x = residual(x, f"{block}.attention_norm", partial(_attend, model, weights, block, queries))
         x = residual(x, f"{block}.mlp_norm", partial(_feed_forward, model, weights, block))
-    answer = layer_norm(weights, "final_norm", x[-1]) if model.norm == "pre" else x[-1]
-    return answer @ weights["unembed"]
+    return layer_norm(weights, "final_norm", x[-1]) if model.norm == "pre" else x[-1]
+
+
+def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
+    return features(model, weights, operands) @ weights["unembed"]
 
 
 def fold(model: Architecture, weights: Weights, operands: Array) -> tuple[Fold, Array]:

@@ -2,8 +2,9 @@
 
 from math import log10
 
+from groklab.errors import Refusal
 from groklab.theories.inputs import Inputs
-from groklab.theories.theory import Refusal, Terms, Theory
+from groklab.theories.theory import Terms, Theory
 
 
 def _terms(inputs: Inputs) -> Terms:

@@ -5,9 +5,10 @@ from statistics import median
 
 import numpy as np
 
+from groklab.errors import Refusal
 from groklab.theories.candidates.baselines import clock_terms
 from groklab.theories.inputs import Inputs
-from groklab.theories.theory import Refusal, Terms, Theory
+from groklab.theories.theory import Terms, Theory
 
 
 def memorised_at(inputs: Inputs) -> int:

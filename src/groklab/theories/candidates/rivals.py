@@ -4,8 +4,9 @@ from math import log, log2, log10
 
 import numpy as np
 
+from groklab.errors import Refusal
 from groklab.theories.inputs import Inputs
-from groklab.theories.theory import Refusal, Terms, Theory, require_clock
+from groklab.theories.theory import Terms, Theory, require_clock
 
 BITS_PER_PARAMETER = 2.16
 

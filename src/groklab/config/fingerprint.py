@@ -1,0 +1,88 @@
+"""Hashes a user's function by what it does, so that editing it never reuses an earlier run."""
+
+import contextlib
+import hashlib
+import inspect
+import site
+import sys
+import sysconfig
+import textwrap
+from collections.abc import Iterator, Mapping
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages())
+
+
+def is_library(module: str) -> bool:
+    """Whether a module is installed, as opposed to a user's script, notebook or local file."""
+    path = getattr(sys.modules.get(module), "__file__", None)
+    if module == "__main__" or not path:
+        return module in sys.builtin_module_names
+    return str(path).startswith(_LIBRARY_FOLDERS)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _text(function: FunctionType) -> Any:
+    if function.__name__ != "<lambda>":  # a lambda's source is its whole line, with any others
+        with contextlib.suppress(OSError):  # typed at a prompt
+            return textwrap.dedent(inspect.getsource(function))
+    return [
+        (code.co_code, code.co_names, [c for c in code.co_consts if not isinstance(c, CodeType)])
+        for code in _nested(function.__code__)
+    ]
+
+
+def _parts(value: Any) -> Any:
+    """What decides a value's behaviour, one level down."""
+    if isinstance(value, FunctionType):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        if is_library(value.__module__):
+            return [value.__module__, value.__qualname__, captured]
+        names = sorted({name for code in _nested(value.__code__) for name in code.co_names})
+        used = [value.__globals__[name] for name in names if name in value.__globals__]
+        return [_text(value), value.__defaults__, value.__kwdefaults__, captured, used]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, ModuleType | type):
+        module = value.__module__ if isinstance(value, type) else value.__name__
+        members = {} if is_library(module) else vars(value)
+        own = {k: v for k, v in members.items() if k in ("__init__", "__call__") or k[:2] != "__"}
+        return [value.__name__, own]
+    if isinstance(value, Mapping | set | frozenset):
+        return sorted(value.items() if isinstance(value, Mapping) else value, key=str)
+    if hasattr(value, "__array__"):
+        return [np.shape(value), np.asarray(value).tobytes()]
+    if is_library(type(value).__module__) and callable(value):  # such as a jitted function
+        return [type(value), getattr(value, "__wrapped__", None), getattr(value, "__name__", None)]
+    return [type(value), getattr(value, "__dict__", None)]
+
+
+def fingerprint(function: Any) -> str:
+    """Covers the user's code and values that it reaches. Libraries go by name."""
+    hasher, seen = hashlib.sha256(), {}
+
+    def add(value: Any) -> None:
+        if value is None or isinstance(value, int | float | str | bytes):
+            hasher.update(f"{value!r},".encode())
+        elif isinstance(value, list | tuple):
+            add(len(value))
+            for item in value:
+                add(item)
+        elif id(value) not in seen:
+            seen[id(value)] = value  # held, so that its id is not used again
+            add(_parts(value))
+
+    add(function)
+    return hasher.hexdigest()

@@ -1,0 +1,211 @@
+"""JSON and npz logs: trees of lists and arrays, laid out as one table."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from groklab.config.keys import flatten
+from groklab.errors import InputError
+from groklab.logs.names import parse_name, words_of
+
+UNNAMED_AXIS = "(header)"  # numbers that label the points, without saying what they count
+RUN_LABEL = "run"
+RUN_NUMBER = "(run number)"
+
+
+def records_frame(records: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    rows = [flatten(r) if any(type(v) is dict for v in r.values()) else r for r in records]
+    frame = pd.DataFrame(rows)
+    for name in frame.select_dtypes(object):
+        if frame[name].map(lambda value: isinstance(value, list)).any():
+            del frame[name]
+    return frame
+
+
+def _is_series(node: Any) -> bool:
+    return isinstance(node, list | np.ndarray) and np.ndim(node[:1]) > 0 and len(node) > 1
+
+
+def _numbered(node: Mapping[str, Any]) -> bool:
+    return len(node) > 1 and all(str(key).isdigit() for key in node)
+
+
+def _is_whole(frame: pd.DataFrame) -> bool:
+    """Whether it could be a run by itself: it names both accuracies, or names them in its rows."""
+    names = [parse_name(str(name)) for name in frame]
+    splits = {name.split for name in names if name.metric == "acc"}
+    return len(splits) > 1 or (None in splits and "split" in frame) or "value" in frame
+
+
+def _holds_curves(node: Any) -> bool:
+    if isinstance(node, Mapping):
+        return any(
+            _holds_curves(child)
+            if isinstance(child, Mapping) or (_is_series(child) and isinstance(child[0], Mapping))
+            else _is_series(child) and parse_name(str(key)).metric == "acc"
+            for key, child in node.items()
+        )
+    return isinstance(node, list) and len(node) > 1
+
+
+def _scalars(node: Mapping[str, Any]) -> dict[str, Any]:
+    plain = flatten(node).items()
+    return {k.split(".")[-1]: v for k, v in plain if isinstance(v, str | int | float)}
+
+
+def _runs(labelled: list[tuple[Any, Any]], label: str, notes: list[str]) -> pd.DataFrame:
+    """Each run's table, with the settings that tell the runs apart."""
+    frames = [tree_frame(node, notes) for _, node in labelled]
+    seeds = [
+        _scalars(node).get("seed") if isinstance(node, Mapping) else None for _, node in labelled
+    ]
+    for frame, (key, _), seed in zip(frames, labelled, seeds, strict=True):
+        if seed is not None:
+            frame["seed"] = seed
+        if label != RUN_NUMBER or len(set(seeds)) < len(seeds) or seed is None:
+            frame[label if label not in frame else f"{label} group"] = key
+    return pd.concat(frames, ignore_index=True)
+
+
+def _leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, child in node.items():
+        if isinstance(child, Mapping) and not _numbered(child):
+            yield from _leaves(child, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", child
+
+
+def tree_frame(node: Any, notes: list[str]) -> pd.DataFrame:
+    if isinstance(node, list) and node and all(isinstance(item, Mapping) for item in node):
+        if _holds_curves(node[0]):
+            return _runs(list(enumerate(node)), RUN_NUMBER, notes)
+        return records_frame(node)
+    if isinstance(node, list) and node and all(_is_series(item) for item in node):
+        if all(isinstance(item[0], Mapping) for item in node):
+            return _runs(list(enumerate(node)), RUN_NUMBER, notes)
+        if all(isinstance(name, str) for name in node[0]):
+            return pd.DataFrame(node[1:], columns=node[0])
+    if not isinstance(node, Mapping):
+        raise InputError("it holds neither named lists nor a list of records")
+    if {"columns", "data"} <= node.keys():
+        return pd.DataFrame(node["data"], columns=node["columns"])
+    if _numbered(node) and all(
+        isinstance(v, Mapping) and not _holds_curves(v) for v in node.values()
+    ):
+        return records_frame({UNNAMED_AXIS: int(key), **value} for key, value in node.items())
+
+    branches = {key: child for key, child in node.items() if _is_branch(child)}
+    whole = [key for key, child in branches.items() if _is_whole(tree_frame(child, []))]
+    if len(whole) > 1:
+        shared = {key: child for key, child in node.items() if _is_axis(key) and _is_series(child)}
+        members = {k: shared | node[k] if isinstance(node[k], dict) else node[k] for k in whole}
+        return _runs(list(members.items()), RUN_LABEL, notes)
+    if whole and not isinstance(node[whole[0]], Mapping):
+        return tree_frame(node[whole[0]], notes)
+    if whole and len(node) == 1:
+        return tree_frame(node[whole[0]], notes)
+    return _side_by_side(dict(_leaves(node)), notes)
+
+
+def _is_branch(node: Any) -> bool:
+    if isinstance(node, Mapping):
+        return _holds_curves(node) or (
+            _numbered(node) and isinstance(next(iter(node.values())), Mapping)
+        )
+    return _is_series(node) and all(isinstance(item, Mapping) for item in node)
+
+
+def _is_axis(name: str) -> bool:
+    parsed = parse_name(name)
+    return parsed.metric in ("step", "epoch") and not parsed.derived
+
+
+def _side_by_side(leaves: Mapping[str, Any], notes: list[str]) -> pd.DataFrame:
+    """Series of one length share rows. Each length needs an axis of its own."""
+    parts, arrays = [], {}
+    axis_lengths = {len(v) for k, v in leaves.items() if _is_axis(k) and _is_series(v)}
+    for name, leaf in leaves.items():
+        if isinstance(leaf, Mapping):
+            if not any(isinstance(value, Mapping | list) for value in leaf.values()):
+                keyed = {UNNAMED_AXIS: list(map(int, leaf)), name: list(leaf.values())}
+                parts.append(pd.DataFrame(keyed))
+        elif _is_series(leaf) and isinstance(leaf[0], Mapping):
+            records = records_frame(leaf)
+            parts.append(records.rename(columns=lambda c, n=name: c if _is_axis(c) else f"{n}/{c}"))
+        elif _is_series(leaf) and (array := _array(name, leaf)) is not None:
+            if array.ndim == 2 and array.shape[1] == 2 and not axis_lengths and len(array) > 2:
+                parts.append(pd.DataFrame({UNNAMED_AXIS: array[:, 0], name: array[:, 1]}))
+            else:
+                arrays[name] = array
+    if parts and all(UNNAMED_AXIS in part for part in parts) and any(map(_is_axis, leaves)):
+        # pandas writes {column: {row number: value}}, so the numbers are no axis.
+        return pd.concat([part.set_index(UNNAMED_AXIS) for part in parts], axis=1)
+    parts += _aligned(arrays, notes)
+    if not parts:
+        raise InputError("it holds no series of numbers")
+    return pd.concat(parts, ignore_index=True)
+
+
+def _array(name: str, leaf: Any) -> np.ndarray | None:
+    if isinstance(leaf, list) and _is_series(leaf[0]):  # runs that stopped at different steps
+        return pd.DataFrame(leaf).to_numpy()
+    array = leaf if isinstance(leaf, np.ndarray) else pd.Series(leaf).to_numpy()
+    if array.ndim > 2 and parse_name(name).metric == "acc":
+        raise InputError(f"{name} has {array.ndim} dimensions, and only [runs, steps] is read")
+    return array if array.ndim <= 2 else None
+
+
+def _aligned(arrays: dict[str, np.ndarray], notes: list[str]) -> list[pd.DataFrame]:
+    lengths = {
+        array.shape[-1] for name, array in arrays.items() if _is_axis(name) and array.ndim == 1
+    }
+    by_length: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
+    for name, array in arrays.items():
+        if array.ndim == 2:
+            fits = [size in lengths for size in array.shape]
+            if all(fits) and parse_name(name).metric == "acc":
+                raise InputError(f"either side of {name}, which is {array.shape}, could be time")
+            time_is_first = fits[0] if any(fits) else array.shape[0] > array.shape[1]
+            array = array.T if time_is_first else array
+        by_length[array.shape[-1]][name] = array
+
+    def accuracies(group: Iterable[str]) -> list[str]:
+        return [
+            n
+            for n in group
+            if (p := parse_name(n)).metric == "acc" and not p.derived and not p.rest
+        ]
+
+    timed = {n: group for n, group in by_length.items() if any(map(_is_axis, group))}
+    loose = {n: group for n, group in by_length.items() if n not in timed and accuracies(group)}
+    if loose and (len(loose) > 1 or any(accuracies(group) for group in timed.values()) or timed):
+        sizes = (
+            f"{name} has {n}" for n, g in by_length.items() for name in g if parse_name(name).metric
+        )
+        raise InputError(
+            f"its series differ in length ({', '.join(sizes)}), and not all have steps"
+        )
+    groups = timed or loose or {n: by_length[n] for n in sorted(by_length)[-1:]}
+    seeds = next((a for k, a in arrays.items() if words_of(k) in (("seed",), ("seeds",))), None)
+    return [frame for group in groups.values() for frame in _frames(group, seeds, len(groups) > 1)]
+
+
+def _frames(group: dict[str, np.ndarray], seeds: Any, rename_axes: bool) -> Iterator[pd.DataFrame]:
+    """A table per run, and for each split that brings its own axis."""
+    counts = {len(a) for n, a in group.items() if a.ndim == 2 and parse_name(n).metric == "acc"}
+    count = min(counts, default=1)
+    kept = {n: a for n, a in group.items() if a.ndim == 1 or len(a) == count}
+    for number in range(count):
+        columns = {n: a[number] if a.ndim == 2 else a for n, a in kept.items()}
+        if rename_axes:  # train_steps and eval_steps become one column
+            columns = {
+                parse_name(n).metric or n if _is_axis(n) else n: a for n, a in columns.items()
+            }
+        frame = pd.DataFrame(columns)
+        if count > 1:
+            named = seeds is not None and len(seeds) == count and len(set(seeds)) == count
+            frame["seed" if named else RUN_NUMBER] = seeds[number] if named else number
+        yield frame

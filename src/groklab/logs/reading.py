@@ -1,0 +1,173 @@
+"""Reads a log file into traces, and says what it chose."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from groklab.config.keys import EXTRA, Settings
+from groklab.config.overrides import parse_value
+from groklab.config.schema import MAX_SEED
+from groklab.errors import InputError
+from groklab.logs.columns import Flags, choose_axis, choose_columns, listed, named
+from groklab.logs.curves import Columns, attempts, first_clash, merged, take
+from groklab.logs.formats import read_frame
+from groklab.logs.layouts import Labels, by_column_label, by_row_label, run_columns, widened
+from groklab.logs.names import parse_name, words_of
+from groklab.logs.nested import RUN_NUMBER, UNNAMED_AXIS
+from groklab.logs.numbers import shows_percent, to_numbers
+from groklab.logs.units import accuracy_unit
+from groklab.runs.run import TimeUnit
+from groklab.runs.trace import Trace
+
+
+@dataclass
+class LoggedRun:
+    labels: Labels  # what tells it from the file's other runs
+    columns: Columns
+    time_unit: TimeUnit
+    marked_percent: bool
+
+    @property
+    def settings(self) -> Settings:
+        """Only a seed becomes a config key: what a log calls weight_decay need not be ours."""
+        settings: Settings = {}
+        for name, label in self.labels.items():
+            value = parse_value(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", str(label).strip()))
+            value = value if isinstance(value, str) or abs(value) < 2**53 else str(label)
+            key = re.sub(r"[^a-z\d_]+", "_", "_".join(words_of(name))).strip("_") or "run"
+            is_seed = not isinstance(value, str) and 0 <= value <= MAX_SEED and value % 1 == 0
+            if is_seed and (key == "seed" or (name == RUN_NUMBER and "seed" not in self.labels)):
+                settings["seed"] = int(value)
+            else:
+                settings[EXTRA + (key if key[0].isalpha() else f"_{key}")] = value
+        return settings
+
+    @property
+    def trace(self) -> Trace:
+        steps = {"step": self.columns["step"].astype(np.int64).tolist()}
+        return steps | {
+            k: _seven_digits(v).tolist() for k, v in self.columns.items() if k != "step"
+        }
+
+
+@dataclass
+class Log:
+    runs: list[LoggedRun] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def _seven_digits(values: np.ndarray) -> np.ndarray:
+    """As groklab's own traces. It also makes float32's 0.95 reach a threshold of 0.95."""
+    sizes = np.where(np.isfinite(values) & (values != 0), np.abs(values), 1)
+    scale = 10.0 ** np.clip(6 - np.floor(np.log10(sizes)), 0, 300)
+    rounded: np.ndarray = np.round(values * scale) / scale
+    return rounded
+
+
+def _in_steps(steps: np.ndarray, unit: TimeUnit, flags: Flags) -> tuple[np.ndarray, TimeUnit]:
+    if flags.steps_per_epoch and unit == "epoch":
+        return np.round(steps * flags.steps_per_epoch), "step"
+    return steps, unit
+
+
+def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[LoggedRun]:
+    names = choose_columns(frame, flags, notes)
+    columns = {key: to_numbers(frame[name]) for key, name in names.items()}
+    accuracies = [key for key in names if key.endswith("_acc")]
+    measured = np.logical_or.reduce([np.isfinite(columns[key]) for key in accuracies])
+    if not np.isfinite(columns["test_acc"]).any():
+        raise InputError(f"the column {names['test_acc']!r} has no values")
+    axis, steps, unit = choose_axis(frame, measured, flags)
+    chosen = ", ".join(f"{key} from {name!r}" for key, name in names.items())
+    source = {None: "row numbers", UNNAMED_AXIS: "the numbers that label the points"}
+    notes.append(f"Took {unit}s from {source.get(axis, repr(axis))}, {chosen}.")
+    if flags.steps_per_epoch and unit == "step":
+        notes.append(f"--steps-per-epoch is not used, because {axis!r} counts steps.")
+
+    usable = measured if steps is None else np.isfinite(list(columns.values())).any(axis=0)
+    steps = np.zeros(len(frame)) if steps is None else steps
+    if lost := int((measured & ~np.isfinite(steps)).sum()):
+        notes.append(f"Skipped {lost} row(s) that have an accuracy and no {unit}.")
+    usable = usable & np.isfinite(steps)
+    if not np.isfinite(columns["test_acc"][usable]).any():
+        raise InputError(f"no row has both {axis!r} and {names['test_acc']!r}")
+    steps, time_unit = _in_steps(steps, unit, flags)
+    frame, columns = frame[usable], take({"step": steps} | columns, usable)
+    wrong = (columns["step"] % 1 != 0) | (columns["step"] < 0) | (columns["step"] >= 2**53)
+    if wrong.any():
+        advice = "Give --steps-per-epoch N" if unit == "epoch" else "Choose another with --step"
+        raise InputError(f"{axis!r} has {columns['step'][wrong][0]:g}, not a count. {advice}")
+
+    keys = [named(frame, name, "--run") for name in (flags.run or "").split(",") if name]
+    if not keys and first_clash(columns) is not None:
+        keys = run_columns(frame, columns["step"], [axis, *names.values()], timed=bool(axis))
+    marked = any(shows_percent(frame[names[key]]) for key in accuracies)
+    spare = [name for name in frame.columns if parse_name(name).metric is None and name != axis]
+    advice = "If it holds several runs, tell them apart with --run COLUMN"
+    advice += f" ({listed(spare)})" * bool(spare) + ". Otherwise choose another axis with --step"
+    for labels, rows in by_row_label(frame, keys):
+        own = take(columns, rows)
+        if axis is None:
+            own["step"] = _count_rows(own, flags)
+        if not np.isfinite(own["test_acc"]).any():
+            notes.append(f"Skipped the run {labels}, which has no test accuracy.")
+            continue
+        parts = list(attempts(own, notes))
+        if len(parts) > 1:
+            _refuse_if_steps_count_within_epochs(frame.iloc[rows], axis)
+        for number, part in enumerate(parts):
+            numbered = {RUN_NUMBER: number} if len(parts) > 1 else {}
+            yield LoggedRun(labels | numbered, merged(part, advice), time_unit, marked)
+
+
+def _count_rows(columns: Columns, flags: Flags) -> np.ndarray:
+    """In a long layout each split has its own rows, so each accuracy counts its own."""
+    present = [np.isfinite(columns[key]) for key in columns if key.endswith("_acc")]
+    own_rows = not np.all(present, axis=0).any()
+    counts = np.max([np.cumsum(p) * p for p in present], axis=0)
+    epochs = counts if own_rows else np.arange(1, len(counts) + 1)
+    return _in_steps(epochs.astype(float), "epoch", flags)[0]
+
+
+def _refuse_if_steps_count_within_epochs(frame: pd.DataFrame, axis: str | None) -> None:
+    for name in frame.columns:
+        if name != axis and parse_name(name).metric == "epoch" and not parse_name(name).rest:
+            epochs = pd.Series(to_numbers(frame[name])).dropna()
+            if epochs.is_monotonic_increasing and epochs.nunique() > 1:
+                raise InputError(
+                    f"{axis!r} starts again while {name!r} goes on, so it is no step count. "
+                    "Choose an axis with --step"
+                )
+
+
+def read_log(path: Path, flags: Flags) -> Log:
+    log = Log()
+    try:
+        frame = widened(read_frame(path, log.notes), flags.names, log.notes)
+        if frame.empty:
+            raise InputError("it has no rows")
+        for labels, table in by_column_label(frame, flags.names):
+            for run in _runs_in(table, flags, log.notes):
+                run.labels = labels | run.labels
+                log.runs.append(run)
+        marked = any(run.marked_percent for run in log.runs)
+        unit = accuracy_unit([run.columns for run in log.runs], marked, flags.accuracy, log.notes)
+    except InputError as error:
+        cause = str(error).rstrip(".")
+        raise InputError(f"{cause}." if str(path) in cause else f"{path}: {cause}.") from None
+    for run in log.runs:
+        for key in run.columns.keys() & ({"train_acc", "test_acc"} if unit == "percent" else ()):
+            run.columns[key] = run.columns[key] / 100
+    log.notes.append(
+        f"Read the accuracies as {'percentages' if unit == 'percent' else 'fractions'}."
+    )
+    if len(log.runs) > 1:
+        told = dict.fromkeys(name for run in log.runs for name in run.labels)
+        by = ", ".join("their order, as seeds from 0" if n == RUN_NUMBER else repr(n) for n in told)
+        log.notes.append(f"Found {len(log.runs)} runs, told apart by {by}.")
+    log.notes = list(dict.fromkeys(log.notes))
+    return log

@@ -1,0 +1,52 @@
+"""Percent or fraction: decided once for a file, from both of its accuracies."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from groklab.errors import InputError
+from groklab.logs.curves import Columns
+
+ROUNDING = 1e-4
+ADVICE = "Settle it with --accuracy percent or --accuracy fraction"
+
+
+def _all(runs: Sequence[Columns], key: str) -> np.ndarray:
+    values = np.concatenate([run.get(key, np.empty(0)) for run in runs])
+    return values[np.isfinite(values)]  # type: ignore[no-any-return]
+
+
+def _looks_like_chance_in_percent(run: Columns) -> bool:
+    """Chance among a hundred classes is about 1%, which as a fraction would be a perfect score."""
+    if "train_loss" in run and "train_acc" in run:
+        losses = run["train_loss"][run["train_acc"] >= 0.9]
+        if np.isfinite(losses).any():
+            return bool(np.nanmin(losses) > 3)
+    test = np.isfinite(run["test_acc"])
+    return bool(test.any() and run["step"][test][0] == 0 and run["test_acc"][test][0] >= 0.7)
+
+
+def accuracy_unit(
+    runs: Sequence[Columns], marked: bool, given: str | None, notes: list[str]
+) -> str:
+    """`marked` says that the file shows a percent sign."""
+    train, test = _all(runs, "train_acc"), _all(runs, "test_acc")
+    both = np.concatenate([train, test])
+    limit = 1 if given == "fraction" else 100
+    if both.min() < 0 or both.max() > limit * (1 + ROUNDING):
+        wrong = both.min() if both.min() < 0 else both.max()
+        raise InputError(f"an accuracy of {wrong:g} is outside 0 to {limit}")
+    if given:
+        return given
+    if both.max() <= 1 + ROUNDING and not marked:
+        if all(map(_looks_like_chance_in_percent, runs)):
+            raise InputError(f"its accuracies could be percentages that never pass 1%. {ADVICE}")
+        return "fraction"
+    if len(train) and train.max() <= 1 + ROUNDING and test.max() > 10:
+        raise InputError(
+            f"its training accuracy peaks at {train.max():g} and its test accuracy at "
+            f"{test.max():g}, so their units differ. Save both as fractions, or both in percent"
+        )
+    if test.max() <= 1 + ROUNDING:
+        notes.append(f"The test accuracy peaks at {test.max():g}, which is read as percent too.")
+    return "percent"

@@ -1,0 +1,87 @@
+"""A phase diagram: what becomes of a run, over two keys."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from groklab.config.keys import EXTRA, known_key
+from groklab.errors import InputError
+from groklab.report.figures import literal, new_figure
+from groklab.report.text import text_of
+from groklab.runs.cells import sort_key, varying_keys
+from groklab.runs.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_ANNOTATED = 15
+FAILURES = {"memorised": "#f0c9a0", "underfit": "#d9d9d9", "diverged": "#c98b8b"}
+
+
+def phase_of(runs: Sequence[Run]) -> float | str:
+    """The median t_gen if most seeds generalise, and otherwise the others' usual outcome."""
+    middle = median(math.inf if run.t_gen is None else run.t_gen for run in runs)
+    failures = Counter(run.status for run in runs if run.t_gen is None)
+    return middle if math.isfinite(middle) else failures.most_common(1)[0][0]
+
+
+def _grid(runs: Sequence[Run], keys: list[str]) -> dict[tuple[Any, ...], list[Run]]:
+    varying = varying_keys(runs)
+    for key in keys:
+        if key not in varying or keys[0] == keys[1]:
+            swept = ", ".join(varying) or "none"
+            raise InputError(f"A phase diagram needs two swept keys, not {key}. Swept: {swept}.")
+    cells: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
+    for run in runs:
+        cells[tuple(map(run._setting, keys))].append(run)
+    for members in cells.values():
+        if mixed := varying_keys(members):
+            raise InputError(f"These runs also differ in {mixed[0]}. Choose one value of it.")
+    return cells
+
+
+def phase_figure(runs: Sequence[Run], x_key: str, y_key: str) -> Figure:
+    from matplotlib import colormaps
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import LogNorm, to_rgba
+    from matplotlib.patches import Patch
+
+    keys = [k.lower() if k.lower().startswith(EXTRA) else known_key(k) for k in (x_key, y_key)]
+    cells = _grid(runs, keys)
+    xs, ys = (sorted({at[i] for at in cells}, key=lambda v: sort_key([v])) for i in (0, 1))
+    phases = {at: phase_of(members) for at, members in cells.items()}
+    times = [max(1, phase) for phase in phases.values() if not isinstance(phase, str)] or [1]
+    scale = LogNorm(min(times), max(*times, 1.5 * min(times)))
+    colours = ScalarMappable(scale, colormaps["viridis_r"])
+
+    figure = new_figure(min(12, 3.2 + 0.8 * len(xs)), min(9, 1.8 + 0.6 * len(ys)))
+    axes = figure.subplots()
+    image = np.ones((len(ys), len(xs), 4))
+    for (x, y), phase in phases.items():
+        row, column = ys.index(y), xs.index(x)
+        failed = isinstance(phase, str)
+        image[row, column] = (
+            to_rgba(FAILURES[str(phase)]) if failed else colours.cmap(scale(max(1, phase)))
+        )
+        if max(len(xs), len(ys)) <= MAX_ANNOTATED:
+            count = f"{sum(run.t_gen is not None for run in cells[x, y])}/{len(cells[x, y])}"
+            ink = "white" if image[row, column, :3] @ [0.3, 0.6, 0.1] < 0.5 else "black"
+            text = count if failed else f"{phase:,.0f}\n{count}"
+            axes.text(column, row, text, color=ink, fontsize=8, ha="center", va="center")
+    axes.imshow(image, origin="lower", aspect="auto")
+    for axis, key, values in zip((axes.xaxis, axes.yaxis), keys, (xs, ys), strict=True):
+        ticks = range(0, len(values), math.ceil(len(values) / MAX_ANNOTATED))
+        axis.set_ticks(ticks, [literal(text_of(values[tick])) for tick in ticks])
+        axis.set_label_text(key)
+    figure.colorbar(colours, ax=axes, label="median t_gen")
+    shown = [Patch(color=c, label=name) for name, c in FAILURES.items() if name in phases.values()]
+    if shown:
+        figure.legend(handles=shown, loc="outside lower center", ncols=3, frameon=False)
+    axes.set_title("Seeds that generalised, of those run", fontsize=9, loc="left")
+    return figure

@@ -1,0 +1,77 @@
+"""Compares the t_gen of two arms, seed by seed. A censored run gives a bound."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from groklab.config.keys import SEED_KEYS, THRESHOLD_KEYS, WATCHING_KEYS
+from groklab.errors import InputError
+
+FIGURES = ("ratio", "ratio_min", "ratio_max", "pairs", "faster", "slower", "unordered", "p_value")
+
+
+class Member(NamedTuple):
+    settings: Mapping[str, Any]
+    t_gen: float | None
+    steps: float
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """Where t_gen lies."""
+        if self.t_gen is None:
+            return max(self.steps, 1) + 1e-9, math.inf
+        return max(self.t_gen, 1), max(self.t_gen, 1)
+
+
+def pair_up(control: Sequence[Member], treated: Sequence[Member]) -> list[tuple[int, int]]:
+    """Pairs share their seeds, and every key that takes several values within both arms."""
+
+    def values(arm: Sequence[Member], key: str) -> set[Any]:
+        return {member.settings.get(key) for member in arm}
+
+    keys = {key for member in (*control, *treated) for key in member.settings}
+    keys -= {*WATCHING_KEYS, *THRESHOLD_KEYS}
+    shared = [
+        key
+        for key in sorted(keys)
+        if key == "seed"
+        or (key in SEED_KEYS and all(None not in values(arm, key) for arm in (control, treated)))
+        or min(len(values(control, key)), len(values(treated, key))) > 1
+    ]
+
+    def places(arm: Sequence[Member], name: str) -> dict[Hashable, int]:
+        labels = [tuple(member.settings.get(key) for key in shared) for member in arm]
+        if not labels:
+            raise InputError(f"The {name} arm has no runs.")
+        if max(Counter(labels).values()) > 1:
+            loose = [key for key in sorted(keys) if key not in shared and len(values(arm, key)) > 1]
+            hint = f"Choose one value of {loose[0]}." if loose else "Keep one run per seed."
+            raise InputError(f"The {name} arm has several runs of one seed. {hint}")
+        return {label: place for place, label in enumerate(labels)}
+
+    first, second = places(control, "control"), places(treated, "treated")
+    return [(first[label], second[label]) for label in first if label in second]
+
+
+def compare_pairs(pairs: Sequence[tuple[Member, Member]]) -> dict[str, float]:
+    """The median of treated t_gen over control t_gen, and a sign test.
+
+    Censoring leaves the median between two bounds, and `ratio` is NaN unless they meet. The test
+    uses the pairs whose order is known, which keeps it exact.
+    """
+    from scipy import stats
+
+    if not pairs:
+        return dict.fromkeys(FIGURES, math.nan) | {"pairs": 0}
+    spans = np.array([[control.span, treated.span] for control, treated in pairs])
+    lows, highs = spans[:, 1, 0] / spans[:, 0, 1], spans[:, 1, 1] / spans[:, 0, 0]
+    low, high = float(np.median(lows)), float(np.median(highs))
+    faster, slower = int((highs < 1).sum()), int((lows > 1).sum())
+    ordered = faster + slower
+    p_value = float(stats.binomtest(faster, ordered).pvalue) if ordered else 1.0
+    ratio = low if low == high else math.nan
+    found = ratio, low, high, len(pairs), faster, slower, len(pairs) - ordered, p_value
+    return dict(zip(FIGURES, found, strict=True))
