@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.config.keys import KEYS
+from groklab.config.keys import KEYS, OPTIONS
 from groklab.runs.run import RUN_FIELDS
 from groklab.studies.quantities import MEASURED
 from tests.helpers import ROOT, cli
@@ -31,14 +31,57 @@ def test_the_first_study_works_as_written():
     assert verdicts == ["holds", "fails"]
 
 
+@pytest.fixture
+def checkout():
+    for folder in ("examples", "studies"):
+        Path(folder).symlink_to(ROOT / folder)
+
+
+def shrunk(words):
+    """A training command with a few steps, unless it sets its own budget."""
+    trains = words[0] in ("train", "sweep") and not any("train.steps" in word for word in words)
+    return [*words, "train.steps=5"] if trains else words
+
+
+@pytest.mark.usefixtures("checkout")
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "sh") and page.stem != "first-study"],
+    ids=lambda page: page.name,
+)
+def test_commands_run(page):
+    lines = [line for _, code in blocks(page, "sh") for line in code.splitlines()]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("groklab")
+    ]
+    assert commands
+    for words in commands:
+        result = cli(*shrunk(words))
+        assert result.code == 0, (words, result.err)
+
+
+@pytest.mark.usefixtures("checkout")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run(page):
     script = "\n".join(code for _, code in blocks(page, "python"))
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
+def test_the_pytorch_example_fills_its_study():
+    pytest.importorskip("torch")
+    subprocess.run([sys.executable, ROOT / "examples/pytorch_recorder.py", "50"], check=True)
+    study = groklab.Study("dropout-study")
+    assert (len(study.store.runs()), study.pending(), study.verify().ok) == (6, [], True)
+
+
 @pytest.mark.parametrize(
-    ("page", "names"), [("config", KEYS), ("formats", RUN_FIELDS), ("studies", MEASURED)]
+    ("page", "names"),
+    [
+        ("config", KEYS.keys() - OPTIONS),
+        ("interventions", OPTIONS),
+        ("formats", RUN_FIELDS),
+        ("studies", MEASURED),
+    ],
 )
 def test_reference_pages_are_complete(page, names):
     text = (ROOT / f"docs/{page}.md").read_text()

@@ -141,7 +141,7 @@ def test_restricted_and_excluded_loss_are_the_projections_on_the_final_frequenci
         *TINY[:1], "train.steps=40", "model.width=16", MEASURED, "measure.save_weights=20"
     )
     end, table = advance(config), build_table(config.task)
-    model, weights = Architecture.of(config, table), end.saved_weights["20"]
+    model, weights = Architecture.of(config, table), jax.device_put(end.saved_weights["20"])
     logits = np.array(
         jax.vmap(lambda row: textbook.transformer(model, weights, row))(table.operands)
     )
@@ -182,5 +182,9 @@ def test_weights_are_saved_at_steps_and_milestones_and_exported():
     ours, theirs = store.weights(run.id, 7), safetensors.numpy.load_file("w.safetensors")
     assert np.array_equal(theirs["blocks.0.attn.W_K"][1], ours["block0.key"][:, 4:])
     assert norm(theirs) == pytest.approx(norm(ours))
+    table = build_table(config_of(*TINY).task)
+    rows = table.split(0.7, 0)[0]
+    right = groklab.logits(run.id, table.operands[rows]).argmax(axis=1) == table.labels[rows]
+    assert right.mean() == pytest.approx(run.trace["train_acc"].iloc[-1])
     assert len(groklab.plot(run).axes) == 6
     assert "restricted_loss" in store.runs().traces()

@@ -1,6 +1,6 @@
 """A laboratory for grokking. The names below are the public API; all submodules are private."""
 
-from groklab.api.analysis import compare, export_weights, plot
+from groklab.api.analysis import compare, export_weights, logits, plot
 from groklab.api.outside import Recorder, import_logs
 from groklab.api.plugins import register_model, register_optimizer, register_task
 from groklab.api.prediction import (
@@ -40,6 +40,7 @@ __all__ = [
     "import_logs",
     "list_tasks",
     "list_theories",
+    "logits",
     "plan",
     "plot",
     "predict",

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from groklab.errors import InputError
 from groklab.files import check_output_path
 from groklab.report.curves import curves_figure
@@ -14,7 +17,7 @@ from groklab.report.figures import save_figure
 from groklab.report.phases import phase_figure
 from groklab.runs.pairing import Member, compare_pairs, pair_up
 from groklab.runs.run import Run
-from groklab.runs.store import DEFAULT_STORE, Store
+from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.runs.trace import finite_or_none
 from groklab.runs.transformer_lens import lens_config, lens_weights
 from groklab.runs.weights import write_weights
@@ -80,7 +83,7 @@ def export_weights(
     With `transformer_lens`, both are under TransformerLens's names.
     """
     check_output_path(Path(path), [".safetensors"])
-    store = store if isinstance(store, Store) else Store(store)
+    store = as_store(store)
     run, weights = store.get(id), store.weights(id, at)
     config = run.config
     if transformer_lens:
@@ -88,3 +91,17 @@ def export_weights(
         weights = lens_weights(config, weights)
     write_weights(Path(path), weights, {"run": run.id, "config": json.dumps(config)})
     return config
+
+
+def logits(
+    id: str,
+    operands: ArrayLike,
+    *,
+    at: int | str = "end",
+    store: Store | str | Path = DEFAULT_STORE,
+) -> np.ndarray:
+    """The logits [rows, classes] that saved weights give for tokens [rows, positions]."""
+    from groklab.engine.forward import saved_logits  # imports JAX
+
+    store = as_store(store)
+    return saved_logits(store.get(id)._settings, store.weights(id, at), np.asarray(operands))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from groklab.api.training import Spec, as_table, configs_of
 from groklab.errors import InputError
 from groklab.runs.run import Run
-from groklab.runs.store import DEFAULT_STORE, Store
+from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.sweeps.runner import worker_count
 from groklab.tasks.measures import describe
 from groklab.theories.cases import Case, cases_of
@@ -41,7 +41,7 @@ def plan(
     force: bool = False,
 ) -> dict[str, Any]:
     """Estimate the steps and time that `sweep` would take, as `sweep --dry-run` does."""
-    store = store if isinstance(store, Store) else Store(store)
+    store = as_store(store)
     return plan_sweep(configs_of(specs), store, shipped_theory(), worker_count(jobs), force)
 
 

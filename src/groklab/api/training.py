@@ -13,7 +13,7 @@ from groklab.errors import GroklabError, InputError
 from groklab.report.progress import progress_display
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
-from groklab.runs.store import DEFAULT_STORE, Store
+from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.sweeps.grid import expand
 from groklab.sweeps.runner import train_missing
 from groklab.tasks.build import family_rows
@@ -41,7 +41,7 @@ def configs_of(specs: Iterable[Spec], *, single: bool = False) -> list[Config]:
 def run_configs(
     configs: list[Config], store: Store | str | Path, jobs: int | None, force: bool, progress: bool
 ) -> Runs:
-    store = store if isinstance(store, Store) else Store(store)
+    store = as_store(store)
     with progress_display(progress) as observer:
         return train_missing(configs, store, jobs=jobs, force=force, observer=observer)
 

@@ -38,7 +38,7 @@ def advance(
         if trainer.finished and trainer.awaits_key_frequencies:
             # Restricted loss needs the final model's frequencies, so the run is replayed.
             replay = Trainer(config, None, trainer.final_key_frequencies())
-            replay.seconds, replay.saved_weights = trainer.seconds, trainer.saved_weights
+            replay.saved_weights = trainer.saved_weights
             replay.train_for(seconds)
             trainer = replay
         return trainer.checkpoint()

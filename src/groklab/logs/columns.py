@@ -155,9 +155,9 @@ def _axis_column(frame: pd.DataFrame, measured: np.ndarray) -> str | None:
     def axes(metric: str) -> list[str]:
         names = _candidates(frame, metric, [None, "train", "test"])
         plain = [name for name in names if not parse_name(name).rest]
-        covering = [name for name in plain if has_values(frame[name])[measured].mean() > 0.9]
+        covering = [name for name in plain if has_values(frame[name])[measured].mean() > 0.6]
         varying = [name for name in covering if frame[name][measured].nunique() > 1]
-        return _without_copies(frame, varying or covering * (measured.sum() == 1))
+        return _without_copies(frame, covering if measured.sum() == 1 else varying)
 
     steps, epochs = axes("step"), axes("epoch")
     # W&B's _step counts calls to log, which need not be optimiser steps.

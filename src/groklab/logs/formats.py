@@ -27,6 +27,9 @@ def _check_size(size: int, when: str = "") -> None:
 
 
 def _json_lines(text: str, notes: list[str]) -> pd.DataFrame:
+    if text[:100].lstrip().startswith("["):
+        return tree_frame(json.loads(text), notes)
+
     def records() -> Any:
         for number, line in enumerate(io.BytesIO(text.encode()), 1):
             try:

@@ -11,7 +11,7 @@ import pandas as pd
 from groklab.errors import InputError
 from groklab.logs.names import SPLITS, parse_name, words_of
 from groklab.logs.nested import RUN_LABEL, UNNAMED_AXIS
-from groklab.logs.numbers import as_text, has_values
+from groklab.logs.numbers import as_text, has_values, to_numbers
 
 MAX_LABELS = 5000
 FEW_LABELS = 16
@@ -118,6 +118,26 @@ def widened(frame: pd.DataFrame, flagged: Collection[str], notes: list[str]) -> 
         return frame
     notes.append(f"Read the quantity of each row from {' and '.join(map(repr, keys))}.")
     return _spread(frame, keys, values, wanted)
+
+
+def on_one_axis(frame: pd.DataFrame) -> pd.DataFrame:
+    """Where the test columns bring their own steps, they get rows of their own."""
+    parsed = {name: parse_name(name) for name in frame.columns}
+    for metric in ("step", "epoch"):
+        axes = {p.split: n for n, p in parsed.items() if p.metric == metric and not p.rest}
+        ours, theirs = axes.get("train") or axes.get(None), axes.get("test")
+        if not (ours and theirs) or frame[ours].equals(frame[theirs]):
+            continue
+        ends = [
+            np.nanmax(to_numbers(frame[name], counts=True), initial=0) for name in (ours, theirs)
+        ]
+        if max(ends) <= 2 * min(ends):  # or else one of them counts something else
+            test = [name for name in parsed if parsed[name].split == "test"]
+            labels = [name for name in parsed if not parsed[name].metric and name not in test]
+            parts = {ours: frame.drop(columns=test), theirs: frame[test + labels]}
+            renamed = (part.rename(columns={axis: metric}) for axis, part in parts.items())
+            return pd.concat(renamed, ignore_index=True)
+    return frame
 
 
 def _label_and_name(name: str) -> tuple[str, str]:

@@ -19,7 +19,7 @@ RUN_NUMBER = "(run number)"
 def records_frame(records: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     rows = [flatten(r) if any(type(v) is dict for v in r.values()) else r for r in records]
     frame = pd.DataFrame(rows)
-    for name in frame.select_dtypes(object):
+    for name in frame.columns[frame.dtypes == np.dtype(object)]:
         if frame[name].map(lambda value: isinstance(value, list)).any():
             del frame[name]
     return frame
@@ -134,7 +134,11 @@ def _side_by_side(leaves: Mapping[str, Any], notes: list[str]) -> pd.DataFrame:
                 parts.append(pd.DataFrame(keyed))
         elif _is_series(leaf) and isinstance(leaf[0], Mapping):
             records = records_frame(leaf)
-            parts.append(records.rename(columns=lambda c, n=name: c if _is_axis(c) else f"{n}/{c}"))
+            parts.append(
+                records.rename(
+                    columns={c: f"{name}/{c}" for c in records.columns if not _is_axis(c)}
+                )
+            )
         elif _is_series(leaf) and (array := _array(name, leaf)) is not None:
             if array.ndim == 2 and array.shape[1] == 2 and not axis_lengths and len(array) > 2:
                 parts.append(pd.DataFrame({UNNAMED_AXIS: array[:, 0], name: array[:, 1]}))
@@ -151,7 +155,7 @@ def _side_by_side(leaves: Mapping[str, Any], notes: list[str]) -> pd.DataFrame:
 
 def _array(name: str, leaf: Any) -> np.ndarray | None:
     if isinstance(leaf, list) and _is_series(leaf[0]):  # runs that stopped at different steps
-        return pd.DataFrame(leaf).to_numpy()
+        return pd.DataFrame([pd.Series(row) for row in leaf]).to_numpy()
     array = leaf if isinstance(leaf, np.ndarray) else pd.Series(leaf).to_numpy()
     if array.ndim > 2 and parse_name(name).metric == "acc":
         raise InputError(f"{name} has {array.ndim} dimensions, and only [runs, steps] is read")
@@ -190,20 +194,16 @@ def _aligned(arrays: dict[str, np.ndarray], notes: list[str]) -> list[pd.DataFra
         )
     groups = timed or loose or {n: by_length[n] for n in sorted(by_length)[-1:]}
     seeds = next((a for k, a in arrays.items() if words_of(k) in (("seed",), ("seeds",))), None)
-    return [frame for group in groups.values() for frame in _frames(group, seeds, len(groups) > 1)]
+    return [frame for group in groups.values() for frame in _frames(group, seeds)]
 
 
-def _frames(group: dict[str, np.ndarray], seeds: Any, rename_axes: bool) -> Iterator[pd.DataFrame]:
-    """A table per run, and for each split that brings its own axis."""
+def _frames(group: dict[str, np.ndarray], seeds: Any) -> Iterator[pd.DataFrame]:
+    """A table per run."""
     counts = {len(a) for n, a in group.items() if a.ndim == 2 and parse_name(n).metric == "acc"}
     count = min(counts, default=1)
     kept = {n: a for n, a in group.items() if a.ndim == 1 or len(a) == count}
     for number in range(count):
         columns = {n: a[number] if a.ndim == 2 else a for n, a in kept.items()}
-        if rename_axes:  # train_steps and eval_steps become one column
-            columns = {
-                parse_name(n).metric or n if _is_axis(n) else n: a for n, a in columns.items()
-            }
         frame = pd.DataFrame(columns)
         if count > 1:
             named = seeds is not None and len(seeds) == count and len(set(seeds)) == count

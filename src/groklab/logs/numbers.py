@@ -1,5 +1,7 @@
 """Turns a column into numbers, however they were spelled."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -31,35 +33,38 @@ def has_values(column: pd.Series) -> NDArray[np.bool_]:
     return ~_text_of(column).str.lower().isin(_GAPS).to_numpy(bool)
 
 
-def shows_percent(column: pd.Series) -> bool:
-    is_text = not pd.api.types.is_numeric_dtype(column)
-    return "%" in str(column.name) or (is_text and bool(_text_of(column).str.endswith("%").any()))
+def has_percent_sign(column: pd.Series) -> NDArray[np.bool_]:
+    if pd.api.types.is_numeric_dtype(column):
+        return np.zeros(len(column), bool)
+    return _text_of(column).str.endswith("%").to_numpy(bool)
 
 
 def to_numbers(column: pd.Series, *, counts: bool = False) -> Floats:
     """Gaps become NaN. With `counts`, 1,000 and 1.000 are a thousand, and otherwise one."""
     if pd.api.types.is_numeric_dtype(column):
-        return column.to_numpy(float, na_value=np.nan)
+        return column.to_numpy(float, na_value=np.nan, copy=True)
     text = _text_of(column).str.lower()
     text = text.mask(text.isin(_GAPS))
-    if not text.str.fullmatch(r"-?[\d.]+(e[+-]?\d+)?").all() or counts:
-        text = text.str.replace(r"^tensor\(([^,)]+).*\)$", r"\1", regex=True).str.rstrip("% \xa0")
-        # 0.000 and 100.000 are a number format, and 1.000 beside 500 is a thousand.
-        if counts and not text.str.fullmatch(r"(0|\d{4,})[,.]\d+").any():
-            grouped = text.str.fullmatch(_THOUSANDS).fillna(False)
-            if _is_grouping(text, grouped):
-                text = text.mask(grouped, text.str.replace(r"\D", "", regex=True))
-        text = text.str.replace(",", ".").str.replace("−", "-")
+    with suppress(pa.ArrowInvalid):  # most logs hold plain numbers, and some hold millions
+        plain = text.astype(pd.ArrowDtype(pa.int64() if counts else pa.float64()))
+        return plain.to_numpy(float, na_value=np.nan, copy=True)
+    text = text.str.replace(r"^tensor\(([^,)]+).*\)$", r"\1", regex=True).str.rstrip("% \xa0")
+    # 0.000 and 1000.000 show a number format, and 1.000 beside 500 is a thousand.
+    if counts and not text.str.fullmatch(r"(0|\d{4,})[,.]\d+|\d+[,.](\d\d?|\d{4,})").any():
+        grouped = text.str.fullmatch(_THOUSANDS).fillna(False)
+        _refuse_if_either(text)
+        text = text.mask(grouped, text.str.replace(r"\D", "", regex=True))
+    text = text.str.replace(",", ".").str.replace("−", "-")
     wrong = ~text.str.fullmatch(_NUMBER).fillna(True).to_numpy(bool)
     if wrong.any():
         raise InputError(f"the column {column.name!r} has {column[wrong].iloc[0]!r}, not a number")
-    return text.astype(pd.ArrowDtype(pa.float64())).to_numpy(float, na_value=np.nan)
+    return text.astype(pd.ArrowDtype(pa.float64())).to_numpy(float, na_value=np.nan, copy=True)
 
 
-def _is_grouping(text: pd.Series, grouped: pd.Series) -> bool:
-    if grouped.any() and text.dropna().str.fullmatch(r"\d{1,3}[,.]000").all():
+def _refuse_if_either(text: pd.Series) -> None:
+    present = text.dropna()
+    if len(present) and present.str.fullmatch(r"\d{1,3}[,.]000").all():
         raise InputError(
-            f"{text.dropna().iloc[0]} in the column {text.name!r} could be a decimal or thousands. "
+            f"{present.iloc[0]} in the column {text.name!r} could be a decimal or thousands. "
             "Write whole numbers"
         )
-    return bool(grouped.any())

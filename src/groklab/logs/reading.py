@@ -1,6 +1,7 @@
 """Reads a log file into traces, and says what it chose."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +16,17 @@ from groklab.errors import InputError
 from groklab.logs.columns import Flags, choose_axis, choose_columns, listed, named
 from groklab.logs.curves import Columns, attempts, first_clash, merged, take
 from groklab.logs.formats import read_frame
-from groklab.logs.layouts import Labels, by_column_label, by_row_label, run_columns, widened
+from groklab.logs.layouts import (
+    Labels,
+    by_column_label,
+    by_row_label,
+    on_one_axis,
+    run_columns,
+    widened,
+)
 from groklab.logs.names import parse_name, words_of
 from groklab.logs.nested import RUN_NUMBER, UNNAMED_AXIS
-from groklab.logs.numbers import shows_percent, to_numbers
+from groklab.logs.numbers import has_percent_sign, to_numbers
 from groklab.logs.units import accuracy_unit
 from groklab.runs.run import TimeUnit
 from groklab.runs.trace import Trace
@@ -48,10 +56,9 @@ class LoggedRun:
 
     @property
     def trace(self) -> Trace:
-        steps = {"step": self.columns["step"].astype(np.int64).tolist()}
-        return steps | {
-            k: _seven_digits(v).tolist() for k, v in self.columns.items() if k != "step"
-        }
+        """Its columns are compact arrays, since a log may have millions of rows."""
+        values = {k: array("d", _seven_digits(v).tobytes()) for k, v in self.columns.items()}
+        return values | {"step": array("q", self.columns["step"].astype(np.int64).tobytes())}
 
 
 @dataclass
@@ -105,7 +112,7 @@ def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[Lo
     keys = [named(frame, name, "--run") for name in (flags.run or "").split(",") if name]
     if not keys and first_clash(columns) is not None:
         keys = run_columns(frame, columns["step"], [axis, *names.values()], timed=bool(axis))
-    marked = any(shows_percent(frame[names[key]]) for key in accuracies)
+    marked = _read_percent_signs(columns, {key: frame[names[key]] for key in accuracies})
     spare = [name for name in frame.columns if parse_name(name).metric is None and name != axis]
     advice = "If it holds several runs, tell them apart with --run COLUMN"
     advice += f" ({listed(spare)})" * bool(spare) + ". Otherwise choose another axis with --step"
@@ -122,6 +129,15 @@ def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[Lo
         for number, part in enumerate(parts):
             numbered = {RUN_NUMBER: number} if len(parts) > 1 else {}
             yield LoggedRun(labels | numbered, merged(part, advice), time_unit, marked)
+
+
+def _read_percent_signs(columns: Columns, cells: dict[str, pd.Series]) -> bool:
+    """Whether a header shows one. Beside fractions, a cell's 97.5% becomes 0.975."""
+    signed = {key: has_percent_sign(column) for key, column in cells.items()}
+    if not any((columns[key][~signs] > 1).any() for key, signs in signed.items()):
+        for key, signs in signed.items():
+            columns[key][signs] /= 100
+    return any("%" in str(column.name) and not signed[key].any() for key, column in cells.items())
 
 
 def _count_rows(columns: Columns, flags: Flags) -> np.ndarray:
@@ -151,7 +167,7 @@ def read_log(path: Path, flags: Flags) -> Log:
         if frame.empty:
             raise InputError("it has no rows")
         for labels, table in by_column_label(frame, flags.names):
-            for run in _runs_in(table, flags, log.notes):
+            for run in _runs_in(on_one_axis(table), flags, log.notes):
                 run.labels = labels | run.labels
                 log.runs.append(run)
         marked = any(run.marked_percent for run in log.runs)

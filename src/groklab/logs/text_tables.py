@@ -51,7 +51,7 @@ def read_delimited(text: str, notes: list[str]) -> pd.DataFrame:
     )
     names = _distinct(header + [""] * (len(raw_header) - len(header)))
 
-    body, _, last = text.rpartition("\n")
+    last = text[text.rfind("\n") + 1 :]
     if last.strip():
         cells = next(csv.reader([last], delimiter=separator))
         ends_badly = (
@@ -59,7 +59,7 @@ def read_delimited(text: str, notes: list[str]) -> pd.DataFrame:
         )
         if len(cells) < len(header) or last.count('"') % 2 or ends_badly:
             notes.append("Skipped the last line, which is cut short.")
-            text = body
+            text = text.removesuffix(last)
 
     ragged: list[pyarrow.csv.InvalidRow] = []
 

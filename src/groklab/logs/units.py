@@ -20,7 +20,7 @@ def _looks_like_chance_in_percent(run: Columns) -> bool:
     """Chance among a hundred classes is about 1%, which as a fraction would be a perfect score."""
     if "train_loss" in run and "train_acc" in run:
         losses = run["train_loss"][run["train_acc"] >= 0.9]
-        if np.isfinite(losses).any():
+        if np.isfinite(losses).any() and np.nanmin(run["train_acc"]) > 0.3:
             return bool(np.nanmin(losses) > 3)
     test = np.isfinite(run["test_acc"])
     return bool(test.any() and run["step"][test][0] == 0 and run["test_acc"][test][0] >= 0.7)
@@ -29,7 +29,7 @@ def _looks_like_chance_in_percent(run: Columns) -> bool:
 def accuracy_unit(
     runs: Sequence[Columns], marked: bool, given: str | None, notes: list[str]
 ) -> str:
-    """`marked` says that the file shows a percent sign."""
+    """`marked` says that a header shows a percent sign."""
     train, test = _all(runs, "train_acc"), _all(runs, "test_acc")
     both = np.concatenate([train, test])
     limit = 1 if given == "fraction" else 100
@@ -38,8 +38,8 @@ def accuracy_unit(
         raise InputError(f"an accuracy of {wrong:g} is outside 0 to {limit}")
     if given:
         return given
-    if both.max() <= 1 + ROUNDING and not marked:
-        if all(map(_looks_like_chance_in_percent, runs)):
+    if both.max() <= 1 + ROUNDING:
+        if marked or all(map(_looks_like_chance_in_percent, runs)):
             raise InputError(f"its accuracies could be percentages that never pass 1%. {ADVICE}")
         return "fraction"
     if len(train) and train.max() <= 1 + ROUNDING and test.max() > 10:

@@ -32,7 +32,11 @@ def _json(table: pd.DataFrame) -> str:
 
 def _parquet(table: pd.DataFrame) -> bytes:
     # A column has one type, and keys such as train.batch_size hold a word or a number.
-    mixed = [c for c in table.select_dtypes("object") if table[c].dropna().map(type).nunique() > 1]
+    mixed = [
+        c
+        for c in table.columns[table.dtypes == "object"]
+        if table[c].dropna().map(type).nunique() > 1
+    ]
     return table.astype(dict.fromkeys(mixed, "string")).to_parquet(index=False)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,11 @@ def checksum(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\n".join(parts)).hexdigest()
 
 
-def write_sealed(path: Path, version: int, documents: Iterable[Any]) -> None:
-    lines = [json.dumps(d, separators=(",", ":"), allow_nan=False).encode() for d in documents]
+def json_line(document: Any) -> bytes:
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def write_sealed(path: Path, version: int, lines: Sequence[bytes]) -> None:
     seal = json.dumps({"format": version, "sha256": checksum(lines)}).encode()
     write_atomically(path, b"\n".join([seal, *lines, b""]))
 

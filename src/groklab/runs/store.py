@@ -13,7 +13,7 @@ from groklab.files import NewerFormatError
 from groklab.runs.checkpoint import Arrays, Checkpoint
 from groklab.runs.collection import Runs
 from groklab.runs.run import SHORT_ID, Run
-from groklab.runs.sealed import read_sealed, write_sealed
+from groklab.runs.sealed import json_line, read_sealed, write_sealed
 from groklab.runs.trace import Trace, trace_from_json, trace_to_json
 from groklab.runs.weights import read_weights, write_weights
 
@@ -27,6 +27,12 @@ log = logging.getLogger(__name__)
 
 def _read_trace(path: Path) -> Trace:
     return trace_from_json(json.loads(read_sealed(path, FORMAT)[1]))
+
+
+def _trace_line(trace: Trace) -> bytes:
+    """A column at a time: as Python's floats, an imported trace can take gigabytes."""
+    columns = (json_line(trace_to_json({key: column}))[1:-1] for key, column in trace.items())
+    return b"{%b}" % b",".join(columns)
 
 
 def read_run(path: Path) -> Run:
@@ -133,7 +139,11 @@ class Store:
     def _save(self, run: Run) -> Run:
         """Returns the run as stored, which does not hold its trace in memory."""
         path = self._run_path(run.id)
-        write_sealed(path, FORMAT, [run.to_dict(), trace_to_json(run._columns)])
+        write_sealed(path, FORMAT, [json_line(run.to_dict()), _trace_line(run._columns)])
         if run.status != "crashed":
             self._checkpoint_path(run.id).unlink(missing_ok=True)
         return read_run(path)
+
+
+def as_store(store: Store | str | Path) -> Store:
+    return store if isinstance(store, Store) else Store(store)

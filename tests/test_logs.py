@@ -1,0 +1,366 @@
+"""One made-up run, written in each shape that people log in. It memorises at 200, groks at 1200."""
+
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+import groklab
+from groklab.logs import formats
+from groklab.logs.numbers import to_numbers
+from tests.helpers import cli
+
+STEPS = [0, 100, 200, 500, 1000, 1200, 1500]
+TRAIN = [0.01, 0.6, 0.995, 1.0, 1.0, 1.0, 1.0]
+TEST = [0.01, 0.008, 0.02, 0.125, 0.9, 0.975, 0.99]
+LATER = [0.01, 0.009, 0.01, 0.05, 0.2, 0.5, 0.96]  # a second run, which groks at 1500
+LOG = pd.DataFrame({"step": STEPS, "train_acc": TRAIN, "test_acc": TEST})
+OTHER = LOG.assign(test_acc=LATER)
+LISTS, CSV = LOG.to_dict("list"), LOG.to_csv(index=False)
+PERCENT = LOG * [1, 100, 100]
+LONG = LOG.melt("step", var_name="metric")
+BY_SPLIT = LONG.assign(metric=LONG["metric"].str[:-4]).set_axis(["step", "split", "acc"], axis=1)
+BOTH = pd.concat([LOG.assign(seed=3), OTHER.assign(seed=4)])
+
+
+def csv(frame, **options):
+    return frame.to_csv(index=False, **options)
+
+
+def named(*names):
+    return csv(LOG.set_axis(names, axis=1))
+
+
+def lines(frame):
+    return frame.to_json(orient="records", lines=True)
+
+
+def npz(**arrays):
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def imported(content, *flags, suffix=None):
+    if isinstance(content, dict | list):
+        content, suffix = json.dumps(content), ".json"
+    if isinstance(content, bytes):
+        suffix = ".npz" if content.startswith(b"PK") else ".parquet"
+    path = Path("log" + (suffix or (".jsonl" if content[:1] in "{[" and content else ".csv")))
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return cli("import", path, *flags, "--json")
+
+
+def milestones(result):
+    assert result.code == 0, result.err
+    return [(run["t_mem"], run["t_gen"]) for run in result.json]
+
+
+ONE_RUN = {
+    "plain": CSV,
+    "tabs": csv(LOG, sep="\t"),
+    "decimal commas": csv(LOG, sep=";", decimal=","),
+    "quoted decimal commas": csv(LOG, decimal=","),
+    "decimal steps": csv(LOG.astype(float), sep=";", decimal=",", float_format="%.3f"),
+    "thousands": csv(LOG.assign(step=[f"{s:,}" for s in STEPS])),
+    "thousands with dots": csv(
+        LOG.assign(step=[f"{s:_}".replace("_", ".") for s in STEPS]), sep=";", decimal=","
+    ),
+    "bom and crlf": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "upper case": CSV.upper(),
+    "spaces": CSV.replace(",", " , "),
+    "blank rows": CSV.replace("\n", "\n\n,,\n"),
+    "title": "Grokking, run 7 (test accuracy)\n\n" + CSV,
+    "padded title": "Accuracy by step,,\n,,\n" + CSV,
+    "comments": "# lr=0.001, steps=1500\n" + CSV + "# done\n",
+    "sep line": "sep=;\n" + csv(LOG, sep=";"),
+    "index": LOG.to_csv(),
+    "trailing separators": CSV.replace("\n", ",\n"),
+    "trailing in rows only": CSV.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "no final line end": CSV.rstrip(),
+    "cut short": CSV + "1600,1.",
+    "cut in an exponent": CSV + "1600,1.0,9.9e-",
+    "header again": csv(LOG[:3]) + csv(LOG[3:]),
+    "percent": csv(PERCENT),
+    "percent signs": csv(
+        LOG.assign(train_acc=[f"{v:.1%}" for v in TRAIN], test_acc=[f"{v:.1%}" for v in TEST])
+    ),
+    "signs in one column": csv(LOG.assign(test_acc=[f"{v:.1%}" for v in TEST])),
+    "tensors": csv(LOG.assign(test_acc=[f"tensor({v}, device='cuda:0')" for v in TEST])),
+    "reversed": csv(LOG[::-1]),
+    "camel case": named("globalStep", "trainAcc", "valAcc"),
+    "words": named("Iteration", "Training accuracy", "Validation Accuracy"),
+    "slashes": named("trainer/global_step", "accuracy/train", "accuracy/eval"),
+    "keras": named("step", "accuracy", "val_accuracy"),
+    "top-1": csv(LOG.rename(columns={"test_acc": "val_top1_acc"}).assign(val_top5_acc=1)),
+    "best so far": csv(LOG.assign(best_test_acc=1, weight_decay=1)),
+    "final test": csv(
+        pd.concat(
+            [
+                LOG.rename(columns={"test_acc": "val_acc"}),
+                pd.DataFrame({"step": [1500], "test_acc": [0.9]}),
+            ]
+        )
+    ),
+    "lightning": csv(
+        pd.concat([LOG[["step", "train_acc"]], LOG[["step", "test_acc"]]])
+        .sort_index(kind="stable")
+        .assign(epoch=1)
+    ),
+    "batch and epoch": csv(
+        LOG.rename(columns={"train_acc": "train_acc_epoch"}).assign(train_acc_step=1)
+    ),
+    "w&b history": csv(LOG.rename(columns={"step": "trainer/global_step"}).assign(_step=range(7))),
+    "w&b chart": csv(
+        LOG.set_axis(["Step", "a-1 - train/acc", "a-1 - val/acc"], axis=1).assign(
+            **{"a-1 - val/acc__MAX": 1}
+        )
+    ),
+    "resumed": csv(pd.concat([OTHER[:6], LOG[3:]])),
+    "long": csv(LONG),
+    "by split": csv(BY_SPLIT),
+    "by split and metric": csv(BY_SPLIT.rename(columns={"acc": "value"}).assign(name="accuracy")),
+    "turned": LOG.set_index("step").T.to_csv(index_label="step"),
+    "turned and numbered": LOG.T.to_csv(),
+    "json lines": lines(LOG),
+    "json lines, cut short": lines(LOG) + '{"step": 16',
+    "json lines with a summary": '{"config": {"steps": 9}}\n' + lines(LOG) + '{"test_acc": 1}\n',
+    "json lines by split": lines(BY_SPLIT),
+    "nested lines": "".join(
+        json.dumps({"step": s, "train": {"acc": a}, "val": {"acc": b}}) + "\n"
+        for s, a, b in zip(STEPS, TRAIN, TEST, strict=True)
+    ),
+    "lists": LISTS | {"config": {"betas": [0.9, 0.98]}},
+    "records": LOG.to_dict("records"),
+    "wrapped records": {"best": 1, "log_history": LOG.to_dict("records")},
+    "wrapped lists": {"args": {"seed": 1}, "history": LISTS},
+    "nested lists": {"steps": STEPS, "train": {"acc": TRAIN}, "test": {"acc": TEST}},
+    "own axes": {
+        "train_steps": STEPS,
+        "train_acc": TRAIN,
+        "eval_steps": STEPS[2:],
+        "eval_acc": TEST[2:],
+    },
+    "own axes of one length": {
+        "train": {"step": STEPS[:6], "acc": TRAIN[:6]},
+        "test": {"step": STEPS[1:], "acc": TEST[1:]},
+    },
+    "records by split": {
+        name: [{"step": s, "acc": a} for s, a in zip(STEPS, values, strict=True)]
+        for name, values in (("train", TRAIN), ("test", TEST))
+    },
+    "pairs": {
+        "train_acc": list(zip(STEPS, TRAIN, strict=True)),
+        "val_acc": list(zip(STEPS, TEST, strict=True)),
+    },
+    "keyed by step": LOG.set_index("step").to_dict("index"),
+    "pandas columns": json.loads(LOG.to_json()),
+    "pandas split": json.loads(LOG.to_json(orient="split")),
+    "parquet": LOG.to_parquet(),
+    "parquet with an index": LOG.set_index("step").to_parquet(),
+    "npz": npz(**LOG.astype("float32"), notes=np.array([{}, {}]), p=97),
+}
+
+
+@pytest.mark.parametrize("content", ONE_RUN.values(), ids=ONE_RUN)
+def test_one_run(content):
+    assert milestones(imported(content)) == [(200, 1200)]
+
+
+SEVERAL = {
+    "seed column": csv(BOTH),
+    "interleaved": csv(BOTH.sort_index(kind="stable")),
+    "a setting": csv(BOTH.rename(columns={"seed": "wd"}).assign(lr=[*range(7)] * 2)),
+    "one after another": csv(pd.concat([LOG, OTHER])),
+    "long": csv(BOTH.melt(["seed", "step"])),
+    "suffixes": csv(
+        LOG.set_axis(["step", "train_acc_seed3", "test_acc_seed3"], axis=1).assign(
+            train_acc_seed4=TRAIN, test_acc_seed4=LATER
+        )
+    ),
+    "w&b": csv(
+        pd.DataFrame(
+            {"Step": STEPS}
+            | {
+                f"{run} - {name}": frame[name]
+                for run, frame in (("test-1", LOG), ("b 2", OTHER))
+                for name in ("train_acc", "test_acc")
+            }
+        )
+    ),
+    "json by name": {"low": LISTS, "high": OTHER.to_dict("list")},
+    "json by number": {"0": LISTS, "1": OTHER.to_dict("list")},
+    "json list": [
+        {"config": {"seed": n}, "history": f.to_dict("records")} for n, f in ((3, LOG), (4, OTHER))
+    ],
+    "json matrix": {"step": STEPS, "train_acc": [TRAIN, TRAIN], "test_acc": [TEST[:6], LATER]},
+    "a run per line": json.dumps(LISTS) + "\n" + json.dumps(OTHER.to_dict("list")),
+    "npz": npz(steps=STEPS, train_acc=[TRAIN, TRAIN], test_acc=[TEST, LATER], t_gen=[1, 2]),
+    "npz, time first": npz(steps=STEPS, train_acc=np.c_[TRAIN, TRAIN], test_acc=np.c_[TEST, LATER]),
+}
+
+
+@pytest.mark.parametrize("content", SEVERAL.values(), ids=SEVERAL)
+def test_several_runs(content):
+    assert milestones(imported(content)) == [(200, 1200), (200, 1500)]
+
+
+UNCLEAR = {
+    "val and test": (
+        csv(LOG.assign(val_acc=LATER)),
+        "'test_acc', 'val_acc'",
+        "--test-acc=TEST_ACC",
+    ),
+    "a counter of evaluations": (
+        csv(LOG.assign(val_step=range(7))),
+        "'val_step'",
+        "--step=step",
+    ),
+    "odd name": (named("step", "train_acc", "score"), "'score'", "--test-acc=score"),
+    "odd train": (named("step", "fit", "test_acc"), "'fit'", "--train-acc=fit"),
+    "odd axis": (named("t", "train_acc", "test_acc"), "no step axis", "--step=t"),
+    "two axes": (csv(LOG.assign(iteration=range(7))), "'step', 'iteration'", "--step=step"),
+    "two norms": (csv(LOG.assign(weight_norm=1, param_norm=2)), "'param_norm'", "--norm=none"),
+    "odd long": (csv(LONG.replace("test_acc", "score")), "'score'", "--test-acc=score"),
+    "part epochs": (
+        csv(LOG.assign(step=LOG["step"] / 400).rename(columns={"step": "epoch"})),
+        "0.25",
+        "--steps-per-epoch=400",
+    ),
+    "steps within epochs": (
+        csv(LOG.assign(step=[0, 1, 2, 0, 1, 2, 3], epoch=STEPS)),
+        "'epoch'",
+        "--step=epoch",
+    ),
+}
+
+
+@pytest.mark.parametrize(("content", "named", "flag"), UNCLEAR.values(), ids=UNCLEAR)
+def test_an_unclear_log_names_the_candidates_and_the_flag_that_settles_it(content, named, flag):
+    result = imported(content)
+    assert (result.code, result.err.count("\n")) == (2, 1)
+    assert named in result.err
+    assert flag.split("=")[0] in result.err
+    assert not Path("runs").exists()
+    assert milestones(imported(content, flag)) == [(200, 1200)]
+
+
+BAD = {
+    "empty": ("", "no table"),
+    "header only": (CSV.split("\n")[0] + "\n", "no rows"),
+    "text in a cell": (CSV.replace("0.125", "oops"), "'oops'"),
+    "ragged": (CSV.replace("0.125", "0.125,7"), "has 4 cells"),
+    "broken line": (lines(LOG).replace("}", "", 1), "line 1"),
+    "counts": (csv(LOG * [1, 500, 500]), "outside 0 to 100"),
+    "mixed units": (csv(LOG * [1, 1, 100]), "units differ"),
+    "clash": (CSV.replace("500,1.0,0.125", "500,1.0,0.125\n500,1.0,0.99"), "--run"),
+    "lengths": ({"step": STEPS, "train_acc": TRAIN, "test_acc": TEST[::2]}, "test_acc has 4"),
+    "square": (npz(steps=[0, 1, 2], train_acc=np.eye(3), test_acc=np.eye(3)), "could be time"),
+    "not a zip": (b"PK" + bytes(30), "cannot be read"),
+    "a number": ("[1, 2]", "neither named lists"),
+}
+
+
+@pytest.mark.parametrize(("content", "named"), BAD.values(), ids=BAD)
+def test_a_bad_log_exits_2_and_names_the_cause(content, named):
+    result = imported(content)
+    assert (result.code, result.err.count("\n")) == (2, 1)
+    assert named in result.err
+
+
+@pytest.mark.parametrize("peak", [1.04, 0.98])
+def test_a_test_accuracy_near_one_percent_has_not_grokked(peak):
+    assert milestones(imported(csv(PERCENT.assign(test_acc=np.linspace(0.5, peak, 7))))) == [
+        (200, None)
+    ]
+
+
+def test_percentages_that_stay_at_chance_are_not_taken_for_fractions():
+    stuck = csv(LOG.assign(train_acc=0.99, test_acc=0.96, train_loss=4.7))
+    assert "--accuracy" in imported(stuck).err
+    assert milestones(imported(stuck, "--accuracy=percent")) == [(None, None)]
+
+
+def test_rows_count_as_epochs_only_when_asked():
+    content = {"train_acc": TRAIN, "val_acc": TEST}
+    assert "--steps-per-epoch" in imported(content).err
+    (run,) = imported(content, "--step=row").json
+    assert (run["t_gen"], run["time_unit"]) == (6, "epoch")
+    (run,) = imported(content, "--steps-per-epoch=10").json
+    assert (run["t_gen"], run["time_unit"]) == (60, "step")
+
+
+def test_it_says_what_it_chose_and_skipped(caplog):
+    imported(csv(PERCENT.assign(wn_total=5, wn_embed=2)) + "1600,10")
+    for said in ("test_acc from 'test_acc'", "'wn_total'", "percentages", "cut short"):
+        assert said in caplog.text
+
+
+def test_an_id_follows_the_content_and_not_the_file():
+    same = (CSV, csv(PERCENT, sep=";"), LISTS, lines(LOG), LOG.astype("float32").to_parquet())
+    assert len({imported(content).json[0]["id"] for content in same}) == 1
+    assert len({imported(content).json[0]["id"] for content in (CSV, csv(OTHER))}) == 2
+    assert len(groklab.Store("runs").runs()) == 2
+
+
+def test_a_norm_logged_at_other_steps_is_interpolated_and_a_lost_loss_is_divergence():
+    norms = pd.DataFrame({"step": [1100, 1300], "weight_norm": [40, 30]})
+    (run,) = imported(csv(pd.concat([LOG, norms]))).json
+    assert (run["w_gen"], run["w_mem"], run["status"]) == (35, None, "generalised")
+    assert (
+        imported(csv(LOG.assign(loss=[3, 2, 0.1, *[np.nan] * 4]))).json[0]["status"] == "diverged"
+    )
+
+
+def test_tensorboard_events_as_a_file_or_a_folder():
+    def write(folder, columns):
+        writer = EventFileWriter(folder)
+        for tag, values in columns.items():
+            for step, value in zip(STEPS, values, strict=True):
+                scalar = summary_pb2.Summary.Value(tag=tag, simple_value=value)
+                writer.add_event(event_pb2.Event(step=step, summary={"value": [scalar]}))
+        writer.close()
+
+    write("one", {"Accuracy/train": TRAIN, "Accuracy/test": TEST})
+    for seed, test in enumerate((TEST, LATER)):
+        write(f"all/seed{seed}/train", {"acc": TRAIN})
+        write(f"all/seed{seed}/validation", {"acc": test})
+    assert milestones(cli("import", *Path("one").iterdir(), "--json")) == [(200, 1200)]
+    assert milestones(cli("import", "all", "--json")) == [(200, 1200), (200, 1500)]
+
+
+def test_a_log_past_the_limit_is_refused_before_it_is_read():
+    with Path("huge.csv").open("wb") as file:
+        file.truncate(formats.MAX_BYTES + 1)
+    assert "over the limit" in cli("import", "huge.csv").err
+
+
+def test_a_packed_log_is_limited_by_its_unpacked_size(monkeypatch):
+    monkeypatch.setattr(formats, "MAX_BYTES", 10_000)
+    with zipfile.ZipFile("log.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("step.npy", bytes(20_000))
+    assert "once unpacked" in cli("import", "log.npz").err
+
+
+def test_nothing_is_stored_unless_every_file_reads():
+    Path("good.csv").write_text(CSV)
+    assert cli("import", "good.csv", "missing.csv").code == 2
+    assert not Path("runs").exists()
+
+
+@given(
+    st.lists(st.floats(0, 100), min_size=1),
+    st.sampled_from(["{!r}", "{:e}", "{:.6f} %"]),
+    st.sampled_from(".,"),
+)
+def test_numbers_read_back_however_they_are_spelled(values, spelling, point):
+    cells = pd.Series([spelling.format(value).replace(".", point) for value in values])
+    assert to_numbers(cells) == pytest.approx(values, rel=1e-6, abs=1e-6)

@@ -1,0 +1,267 @@
+"""Plug-ins, the recorder, imported runs in studies and theories, paired arms, and new figures."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from statsmodels.stats.descriptivestats import sign_test
+
+import groklab
+from groklab.config import plugins
+from groklab.config.fingerprint import fingerprint
+from groklab.report.curves import seed_band
+from groklab.report.phases import phase_of
+from tests.helpers import TINY, cli, config_of, make_trace
+from tests.synthetic import (
+    HEAD,
+    finished_study,
+    run_generalising_at,
+    trace_generalising_at,
+    write_study,
+)
+
+SCRIPT = """
+import jax, optax, groklab
+from helper import SCALE
+
+def bilinear(shape):
+    def init(key):
+        first, second = jax.random.split(key)
+        embed = jax.random.normal(first, (shape.tokens, shape.width))
+        return {"embed": embed, "head": [jax.random.normal(second, (shape.width, shape.classes))]}
+    return init, lambda w, operands: SCALE * w["embed"][operands].prod(axis=1) @ w["head"][0]
+
+groklab.register_task("Sum", lambda p: [(a, b, (a + b) % p) for a in range(p) for b in range(p)])
+groklab.register_model("bilinear", bilinear)
+groklab.register_optimizer(
+    "own-adamw", lambda lr, weight_decay: optax.adamw(lr, b2=0.98, weight_decay=weight_decay)
+)
+groklab.sweep(
+    "task.name=modadd,sum", "model.kind=bilinear", "optimizer.name=adamw,own-adamw", "task.p=7",
+    "train.steps=20", "optimizer.warmup=5", jobs=2,
+)
+"""
+
+
+@pytest.fixture(autouse=True)
+def nothing_registered(monkeypatch):
+    for section in plugins.REGISTERED:
+        monkeypatch.setitem(plugins.REGISTERED, section, {})
+
+
+def test_plugins_from_a_script_train_in_workers_as_the_built_in_ones_do():
+    Path("helper.py").write_text("SCALE = 0.1")
+    Path("script.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, "script.py"], check=True)
+    first, *others = groklab.Store("runs").runs("model.kind=bilinear")
+    assert len(others) == 3
+    assert first.trace["train_loss"].iloc[-1] < first.trace["train_loss"].iloc[0]
+    for run in others:
+        pd.testing.assert_frame_equal(run.trace, first.trace, rtol=1e-5)
+    assert "plugin" not in cli("runs", "--cells").out
+
+
+def test_a_plugins_id_follows_its_code_and_the_values_that_it_reads():
+    def scaled(factor):
+        return lambda lr: factor * lr
+
+    def typed(source):
+        namespace = {}
+        exec(source, namespace)
+        return namespace["f"]
+
+    sources = [
+        f"K = {k}\ndef g(x): return x {op} K\ndef f(lr): return g(lr)" for k in "12" for op in "+-"
+    ]
+    functions = [
+        scaled(1),
+        scaled(2),
+        scaled(np.ones(2)),
+        scaled(np.zeros(2)),
+        *map(typed, sources),
+    ]
+    functions += [partial(scaled, 1), partial(scaled, 2)]
+    assert len(set(map(fingerprint, functions))) == len(functions)
+    assert fingerprint(scaled(1)) == fingerprint(scaled(1))
+    ids = set()
+    for function in (scaled(1), scaled(2), scaled(1)):
+        groklab.register_optimizer("own", function)
+        ids.add(config_of("optimizer.name=own").id)
+    assert len(ids) == 2
+
+
+def test_a_plugins_mistakes_are_named():
+    groklab.register_task("clash", lambda p: [(0, 0, 0), (0, 1, 0), (0, 0, 1)])
+    with pytest.raises(groklab.InputError, match=r"row 0 \(0, 0, 0\) and row 2"):
+        config_of("task.name=clash")
+    with pytest.raises(groklab.InputError, match="built-in"):
+        groklab.register_model("Transformer", print)
+    with pytest.raises(groklab.InputError, match="must take lr"):
+        groklab.register_optimizer("own", lambda rate: None)
+    groklab.register_model("flat", lambda shape: (lambda key: np.ones(3), lambda w, rows: w))
+    with pytest.raises(groklab.GroklabError, match="gave logits of shape"):
+        groklab.train(*TINY, "model.kind=flat", progress=False)
+
+
+def record(t_gen, *specs, store="runs"):
+    with groklab.Recorder(*specs, store=store) as recorder:
+        for step in (0, 50, t_gen):
+            recorder.log(step, train_acc=np.float32(step >= 50), **{"=own": step})
+            recorder.log(step, test_acc=step == t_gen)
+    return recorder.run
+
+
+def test_a_recorded_run_is_marked_and_its_text_never_becomes_a_formula():
+    run = record(300, {"model.kind": "=cnn()", "extra.dropout": 0.1})
+    assert (run.engine, run.t_mem, run.t_gen, run.w_gen) == ("imported", 50, 300, None)
+    assert "optimizer" not in run.config
+    assert not list(Path("runs/recording").iterdir())
+    assert "generalised (imported)" in cli("runs", "extra.dropout=0.1").out
+    assert cli("plot", "engine=imported").code == cli("runs", "show", run.id).code == 0
+    for flags in ((), ("--traces",)):
+        cli("runs", "--out", "out.csv", *flags)
+        assert ",'=" in Path("out.csv").read_text()
+        assert ",=" not in Path("out.csv").read_text()
+
+
+def test_a_killed_recorder_leaves_a_log_that_imports():
+    recorder = groklab.Recorder()
+    for step in (0, 10):
+        recorder.log(step, train_acc=1, test_acc=step / 10)
+    for step, accuracy, named in ((5, 1, "10 or more"), (20, 97.5, "fraction")):
+        with pytest.raises(groklab.InputError, match=named):
+            recorder.log(step, test_acc=accuracy)
+    assert groklab.import_logs(Path("runs/recording").iterdir())[0].t_gen == 10
+
+
+OUTSIDE = """
+title = "My own model"
+question = "Does dropout help?"
+
+[runs.mine]
+imported = true
+model.kind = "CNN"
+extra.dropout = [0, 0.5]
+seed = "0..1"
+
+[[hypotheses]]
+name = "H"
+claim = "Dropout halves t_gen."
+runs = "mine"
+statistic = { kind = "paired", treated = "extra.dropout > 0" }
+rule = { max = 0.5 }
+"""
+
+
+def test_any_model_can_be_pre_registered():
+    study = write_study(OUTSIDE)
+    with pytest.raises(groklab.GroklabError, match="study lock"):
+        groklab.Recorder("seed=0", store=study)
+    lock = study.lock()
+    assert "4 more come from" in cli("study", "run", "study").err
+    *first, last = study.pending()
+    for settings in first:
+        assert (
+            record(1000 - int(1500 * settings["extra.dropout"]), settings, store=study).lock == lock
+        )
+    with pytest.raises(groklab.GroklabError, match="final"):
+        groklab.Recorder(first[0], store=study)
+    with pytest.raises(KeyboardInterrupt), groklab.Recorder(last, store=study) as recorder:  # noqa: PT012
+        recorder.log(0, test_acc=0)
+        raise KeyboardInterrupt
+    assert study.pending() == [last]
+    assert study.report()["hypotheses"][0]["verdict"] == "undecided"
+
+    Path("log.csv").write_text("step,train_acc,val_acc\n0,0,0\n250,100,99\n")
+    assert "Give extra.dropout" in cli("import", "log.csv", "seed=1", "--store=study").err
+    assert "plans no" in cli("import", "log.csv", "seed=2", "--store=study").err
+    assert cli("import", "log.csv", "seed=1", "extra.dropout=0.5", "--store=study").code == 0
+    (found,) = study.report()["hypotheses"]
+    assert (found["verdict"], found["statistic"], found["n_imported"]) == ("holds", 0.25, 4)
+    assert "4 were imported" in Path("study/report/report.md").read_text()
+    assert study.verify().ok
+
+
+def test_imported_runs_are_scored_as_far_as_their_configs_allow(caplog):
+    task = {"task": {"name": "modadd", "p": 31, "train_fraction": 0.5}, "model.kind": "transformer"}
+    runs = [
+        record(round(2000 / decay), "transformer", {"optimizer.weight_decay": decay})
+        for decay in (1, 2)
+    ]
+    runs += [record(700, task), record(900, "model.kind=transformer")]
+    fit = groklab.fit_theory("clock", runs).summary
+    assert 10 ** fit["fit"]["constants"]["log_A"] == pytest.approx(2, rel=1e-3)
+    assert [fit["in_sample"][key] for key in ("n", "n_imported", "n_refused")] == [3, 3, 1]
+    assert "does not state task.name" in caplog.text
+    assert len(groklab.compare_theories(runs)) >= 20
+
+
+def arm(times, *specs):
+    return [
+        run_generalising_at(config_of("train.steps=1000", f"seed={seed}", *specs), t_gen)
+        for seed, t_gen in enumerate(times)
+    ]
+
+
+def test_a_comparison_pairs_seeds_and_agrees_with_statsmodels():
+    random = np.random.default_rng(0)
+    control, treated = random.integers(100, 900, 15), random.integers(50, 600, 14)
+    found = groklab.compare(arm(control)[::-1], arm(treated, "intervention.grokfast=2"))
+    assert found["ratio"] == pytest.approx(np.median(treated / control[:14]))
+    assert found["p_value"] == pytest.approx(sign_test(treated - control[:14])[1])
+    assert (found["pairs"], found["unpaired"]) == (14, 1)
+
+
+def test_censored_runs_bound_the_ratio_and_are_not_dropped():
+    store = groklab.Store("runs")
+    for run in arm([9999, 9999, 9999, 400, 9999]) + arm(
+        [100, 200, 500, 800, 9999], "intervention.orthograd=true"
+    ):
+        store._save(run)
+    found = cli("compare", "intervention.orthograd=false,true", "--json").json
+    assert (found["ratio"], found["ratio_min"]) == (None, 0)
+    assert found["ratio_max"] == pytest.approx(0.5)
+    assert [found[key] for key in ("faster", "slower", "unordered", "censored")] == [3, 1, 1, 5]
+    assert "≤ 0.5" in cli("compare", "intervention.orthograd=false,true").out
+    store._save(arm([100], "task.p=11")[0])
+    assert "one value of task.p" in cli("compare", "intervention.orthograd=false,true").err
+
+
+@pytest.mark.parametrize(
+    ("rule", "verdict"), [("min = 2", "holds"), ("max = 2", "fails"), ("min = 9", "undecided")]
+)
+def test_a_paired_verdict_stands_only_if_censoring_cannot_change_it(rule, verdict):
+    hypothesis = OUTSIDE[OUTSIDE.index("[[hypotheses]]") :].replace("mine", "sweep")
+    hypothesis = hypothesis.replace("extra.dropout", "intervention.norm").replace("max = 0.5", rule)
+    study = finished_study(
+        HEAD + 'train.steps = 4000\nintervention.norm = ["none", 99]\n' + hypothesis,
+        lambda config: trace_generalising_at(config, 9999 if config.intervention.norm else 1000),
+    )
+    (found,) = study.report()["hypotheses"]
+    assert (found["verdict"], found["figures"]["pairs"]) == (verdict, 6)
+
+
+def test_a_phase_is_the_median_with_censored_runs_last():
+    assert phase_of(arm([100, 300, 9999])) == 300
+    assert phase_of(arm([100, 9999, 9999])) == "memorised"
+
+
+def test_a_band_keeps_the_seeds_that_have_stopped():
+    traces = [make_trace([0, 10], test_acc=[0, 1]), *[make_trace([0, 20], test_acc=[0, 0.5])] * 2]
+    expected = [[0, 10, 20], [0, 0.25, 0.5], [0, 0.25, 0.5], [0, 1, 1]]
+    assert seed_band(traces, "test_acc").tolist() == expected
+
+
+def test_plot_draws_phases_and_bands():
+    keys = "optimizer.lr", "task.p"
+    for lr, p, times in ((0.1, 7, [100, 200]), (0.2, 7, [9999, 9999]), (0.1, 11, [500, 700])):
+        for run in arm(times, f"optimizer.lr={lr}", f"task.p={p}"):
+            groklab.Store("runs")._save(run)
+    axes = groklab.plot(groklab.Store("runs").runs(), phase=keys).axes[0]
+    assert sorted(text.get_text() for text in axes.texts) == ["0/2", "150\n2/2", "600\n2/2"]
+    assert cli("plot", "--phase", *keys).code == cli("plot", "--bands").code == 0
+    assert "Swept: " in cli("plot", "--phase", "optimizer.lr", "model.width").err

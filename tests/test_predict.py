@@ -1,0 +1,123 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import groklab
+from groklab.studies.documents import read_document
+from groklab.studies.folder import Folder
+from groklab.theories.predicting import shipped, shipped_theory
+from groklab.theories.registry import BUILT_IN
+from tests.helpers import ROOT, cli, config_of
+from tests.synthetic import run_generalising_at
+from tools.ship_theories import shipped_from
+
+STUDY = Folder(ROOT / "studies" / shipped()["study"])
+
+
+def test_the_shipped_constants_and_scores_are_the_studys():
+    assert shipped() == shipped_from(STUDY)
+    assert {entry["theory"] for entry in shipped()["theories"]} == BUILT_IN.keys()
+
+
+def test_predict_repeats_every_frozen_prediction():
+    frozen = read_document(STUDY.lock_path("freeze"))
+    configs = sorted(STUDY.protocol.held_out_configs(), key=lambda config: config.id)
+    for entry in (entry for entry in frozen["theories"] if entry["tier"] == "config"):
+        found = [shipped_theory(entry["theory"])._predict(config).t_gen for config in configs]
+        assert found == pytest.approx(entry["predictions"], abs=0.6), entry["theory"]
+
+
+def test_a_prediction_has_its_interval_budget_and_record():
+    specs = ("transformer", "task.p=59", "optimizer.weight_decay=0.3")
+    found = cli("predict", *specs, "--json").json
+    assert found["interval"][0] < found["t_gen"] < found["interval"][1] < found["budget"] / 1.35
+    assert (found["theory"], found["refused"]) == (shipped()["default"], None)
+    assert (
+        f"{found['held_out']['share']:.0%} of {found['held_out']['n']}"
+        in cli("predict", *specs).out
+    )
+    assert groklab.predict(*specs[:2]).t_gen == pytest.approx(0.3 * found["t_gen"], abs=1)
+
+
+def test_the_interval_covers_about_80_percent_with_a_family_left_out():
+    assert 0.7 <= shipped_theory().summary["interval_coverage"] <= 0.9
+
+
+def test_predict_imports_nothing_slow():
+    script = "import groklab, sys; groklab.predict('nanda'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "numpy" in loaded
+    assert not {"jax", "scipy", "pandas", "matplotlib"} & set(loaded)
+
+
+@pytest.mark.parametrize("theory", ["frozen-law", "cycle2-law"])
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("optimizer.name=adam_l2", "adam_l2"),
+        ("optimizer.name=sgd", "sgd"),
+        ("optimizer.name=sgd_momentum", "sgd_momentum"),
+        ("optimizer.weight_decay=0", "zero weight decay"),
+        ("task.train_fraction=0.266", "f_c = 0.266"),
+    ],
+)
+def test_the_gates(setting, reason, theory):
+    result = cli("predict", "transformer", setting, "--theory", theory, "--json")
+    assert (result.code, result.json["t_gen"], result.json["interval"]) == (0, None, None)
+    assert reason in result.json["refused"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("task.p=211", "task.p is 211"),
+        ("task.train_fraction=0.95", "task.train_fraction"),
+        ("task.rule=(a*b+a)%p", "fitted families"),
+        ("model.norm=pre", "model.norm"),
+        ("model.width=64", "model.width"),
+        ("model.init_scale=4", "model.init_scale"),
+        ("optimizer.beta2=0.999", "optimizer.beta2"),
+        ("optimizer.weight_decay=0.01", "lr·decay"),
+        ("train.batch_size=64", "train.batch_size"),
+        ("train.loss=mse", "train.loss"),
+        ("train.gen_threshold=0.5", "train.gen_threshold"),
+    ],
+)
+def test_each_departure_from_the_fit_is_warned_of(setting, named):
+    assert named not in " ".join(groklab.predict("transformer").warnings)
+    assert named in " ".join(groklab.predict("transformer", setting).warnings)
+
+
+def test_an_unknown_theory_exits_2_and_a_probe_refuses():
+    result = cli("predict", "--theory", "frozen_law")
+    assert result.code == 2
+    assert "frozen-law" in result.err
+    assert "more than a config" in groklab.predict(theory="norm-transport").refused
+
+
+def test_a_dry_run_trains_nothing_and_warns_of_short_budgets():
+    specs = ("transformer", "train.steps=100,900000", "seed=0..2")
+    plan = cli("sweep", *specs, "--dry-run", "--json").json
+    assert not Path("runs").exists()
+    short, ample = plan["cells"]
+    assert "too short" in short["warning"]
+    assert (short["steps"], ample["warning"]) == (100, None)
+    assert ample["steps"] == pytest.approx(1.35 * groklab.predict("transformer").t_gen + 10, abs=1)
+    assert plan["steps"] == 3 * (100 + ample["steps"])
+    assert plan["seconds"] > 0
+    groklab.Store("runs")._save(
+        run_generalising_at(config_of("transformer", "train.steps=100"), 50)
+    )
+    assert groklab.plan(*specs)["to_train"] == 5
+
+
+def test_the_theories_commands():
+    assert len(cli("theories", "list", "--json").json) == len(BUILT_IN)
+    assert "held out" in cli("theories", "compare").out
+    store = ROOT / "studies/clock-2/runs"
+    board = cli("theories", "compare", "constant", "clock", "--store", store, "--json").json
+    assert {entry["theory"] for entry in board} == {"constant", "clock"}
+    assert "order_load" in cli("theories", "fit", "cycle2-law", "--store", store).out
+    assert cli("theories", "fit").code == 2
