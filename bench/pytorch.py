@@ -14,25 +14,38 @@ from groklab.tasks.build import build_table
 Weights = dict[str, Tensor]
 
 
-def onehot_mlp(model: Architecture, w: Weights, inputs: Tensor) -> Tensor:
-    return functional.relu(inputs @ w["hidden0.weight"]) @ w["readout.weight"]
+def dense(w: Weights, name: str, x: Tensor) -> Tensor:
+    return functional.linear(x, w[f"{name}.weight"].T, w.get(f"{name}.bias"))
+
+
+def mlp(model: Architecture, w: Weights, inputs: Tensor) -> Tensor:
+    x = functional.embedding(inputs, w["embed"]).flatten(1) if "embed" in w else inputs
+    return dense(w, "readout", getattr(functional, model.activation)(dense(w, "hidden0", x)))
 
 
 def transformer(model: Architecture, w: Weights, tokens: Tensor) -> Tensor:
-    """Nanda's model: every position goes through the block, and the last one is read."""
+    """Nanda's model: every position goes through every block, and the last one is read."""
+
+    def norm(name: str, x: Tensor) -> Tensor:
+        if model.norm == "none":
+            return x
+        return functional.layer_norm(x, x.shape[-1:], w[f"{name}.gain"], w[f"{name}.offset"])
+
     rows, length = tokens.shape
-    x = functional.embedding(tokens, w["embed"]) + w["position"]
-    query, key, value = (
-        (x @ w[f"block0.{name}"]).view(rows, length, model.heads, -1).transpose(1, 2)
-        for name in ("query", "key", "value")
-    )
-    scores = query @ key.transpose(2, 3) / query.shape[-1] ** 0.5
     future = torch.ones(length, length, dtype=torch.bool).triu(1)
-    mixed = scores.masked_fill(future, -torch.inf).softmax(-1) @ value
-    x = x + mixed.transpose(1, 2).flatten(2) @ w["block0.output"]
-    hidden = functional.relu(x @ w["block0.up.weight"] + w["block0.up.bias"])
-    x = x + hidden @ w["block0.down.weight"] + w["block0.down.bias"]
-    return x[:, -1] @ w["unembed"]
+    x = functional.embedding(tokens, w["embed"]) + w["position"]
+    for block in (f"block{layer}" for layer in range(model.layers)):
+        normed = norm(f"{block}.attention_norm", x)
+        query, key, value = (
+            (normed @ w[f"{block}.{name}"]).view(rows, length, model.heads, -1).transpose(1, 2)
+            for name in ("query", "key", "value")
+        )
+        scores = query @ key.transpose(2, 3) / query.shape[-1] ** 0.5
+        mixed = scores.masked_fill(future, -torch.inf).softmax(-1) @ value
+        x = x + mixed.transpose(1, 2).flatten(2) @ w[f"{block}.output"]
+        hidden = functional.relu(dense(w, f"{block}.up", norm(f"{block}.mlp_norm", x)))
+        x = x + dense(w, f"{block}.down", hidden)
+    return norm("final_norm", x[:, -1]) @ w["unembed"]
 
 
 def make_optimiser(config: OptimizerConfig, weights: Weights) -> torch.optim.Optimizer:
@@ -48,7 +61,7 @@ def make_optimiser(config: OptimizerConfig, weights: Weights) -> torch.optim.Opt
 
 
 class TorchTrainer:
-    """Trains the ReLU one-hot MLP or the one-layer transformer, from groklab's initial weights."""
+    """Trains a one-layer MLP, or a ReLU transformer without post-norm, from groklab's start."""
 
     def __init__(self, config: Config, *, compiled: bool = False) -> None:
         table = build_table(config.task)
@@ -61,8 +74,10 @@ class TorchTrainer:
         operands, labels = torch.tensor(table.operands).long(), torch.tensor(table.labels).long()
         if model.kind == "transformer":
             forward, inputs = transformer, functional.pad(operands, (0, 1), value=model.tokens)
+        elif model.kind == "embedding_mlp":
+            forward, inputs = mlp, operands
         else:
-            forward, inputs = onehot_mlp, functional.one_hot(operands).flatten(1).to(dtype)
+            forward, inputs = mlp, functional.one_hot(operands).flatten(1).to(dtype)
         split = table.split(config.task.train_fraction, config.split_seed)
         self.train, self.test = ((inputs[rows], labels[rows]) for rows in split)
 
@@ -73,6 +88,7 @@ class TorchTrainer:
         self.loss: Callable[..., tuple[Tensor, Tensor]] = (
             torch.compile(loss_and_logits, dynamic=False) if compiled else loss_and_logits
         )
+        self.batch_size = config.train.batch_size
         self.optimiser = make_optimiser(config.optimizer, self.weights)
         warmup = config.optimizer.warmup
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -82,7 +98,11 @@ class TorchTrainer:
     def step(self, *, measure: bool) -> dict[str, float]:
         """One update. With `measure`, returns what groklab would log just before it."""
         self.optimiser.zero_grad()
-        loss, logits = self.loss(*self.train)
+        batch = self.train
+        if self.batch_size != "full":
+            rows = torch.randperm(len(batch[1]))[: self.batch_size]
+            batch = batch[0][rows], batch[1][rows]
+        loss, logits = self.loss(*batch)
         loss.backward()
         point = self._measure(loss, logits) if measure else {}
         self.optimiser.step()
@@ -91,6 +111,8 @@ class TorchTrainer:
 
     @torch.no_grad()
     def _measure(self, loss: Tensor, logits: Tensor) -> dict[str, float]:
+        if self.batch_size != "full":
+            loss, logits = self.loss(*self.train)
         test_loss, test_logits = self.loss(*self.test)
         weights = list(self.weights.values())
         point = {

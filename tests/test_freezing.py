@@ -97,7 +97,9 @@ def test_a_changed_prediction_or_forecast_fails_verification():
     assert "forecast" in result.err
 
 
-@pytest.mark.parametrize("other", [(), ("train.steps=777",), ("train.log_every=5",)])
+@pytest.mark.parametrize(
+    "other", [(), ("train.steps=777",), ("train.batch_size=9999", "task.train_fraction=0.6001")]
+)
 @pytest.mark.parametrize("store", ["study/runs", "elsewhere"])
 def test_freeze_refuses_once_a_held_out_run_exists(store, other):
     fitted_study()

@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import groklab
+from groklab.config.table_file import TABLES
 from groklab.tasks.build import build_table
 from groklab.tasks.measures import describe_table
 from groklab.tasks.table import Table, all_operands
+from groklab.theories.cases import cases_of
 from tests.helpers import cli, config_of
 
 ROWS = [(a, b, (a + 2 * b) % 5) for a in range(5) for b in range(5)]
@@ -189,3 +191,7 @@ def test_a_table_of_words_trains_as_its_rule_does_and_gets_the_same_prediction()
     assert ours.trace.equals(theirs.trace)
     ours, theirs = (groklab.predict(*task).t_gen for task in tasks)
     assert ours == theirs > 0
+    Path("table.csv").unlink()
+    TABLES.clear()
+    assert len({case.cell for case in cases_of(groklab.Store().runs())}) == 1
+    assert len(cases_of(groklab.Store().runs())) == 2

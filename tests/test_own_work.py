@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from groklab.config import plugins
 from groklab.config.fingerprint import fingerprint
 from groklab.report.curves import seed_band
 from groklab.report.phases import phase_of
+from groklab.studies.ledger import Ledger
 from tests.helpers import TINY, cli, config_of, make_trace
 from tests.synthetic import (
     HEAD,
@@ -84,7 +86,9 @@ def test_a_plugins_id_follows_its_code_and_the_values_that_it_reads():
         scaled(np.zeros(2)),
         *map(typed, sources),
     ]
-    functions += [partial(scaled, 1), partial(scaled, 2)]
+    functions += [partial(scaled, 1), partial(scaled, 2), scaled(range(2)), scaled(range(5))]
+    functions += [scaled([abs, max, last]) for last in (abs, max)]
+    functions += [scaled(type("Child", (type("Base", (), {"k": k}),), {})()) for k in (1, 2)]
     assert len(set(map(fingerprint, functions))) == len(functions)
     assert fingerprint(scaled(1)) == fingerprint(scaled(1))
     ids = set()
@@ -210,7 +214,7 @@ def arm(times, *specs):
 def test_a_comparison_pairs_seeds_and_agrees_with_statsmodels():
     random = np.random.default_rng(0)
     control, treated = random.integers(100, 900, 15), random.integers(50, 600, 14)
-    found = groklab.compare(arm(control)[::-1], arm(treated, "intervention.grokfast=2"))
+    found = groklab.compare_runs(arm(control)[::-1], arm(treated, "intervention.grokfast=2"))
     assert found["ratio"] == pytest.approx(np.median(treated / control[:14]))
     assert found["p_value"] == pytest.approx(sign_test(treated - control[:14])[1])
     assert (found["pairs"], found["unpaired"]) == (14, 1)
@@ -265,3 +269,19 @@ def test_plot_draws_phases_and_bands():
     assert sorted(text.get_text() for text in axes.texts) == ["0/2", "150\n2/2", "600\n2/2"]
     assert cli("plot", "--phase", *keys).code == cli("plot", "--bands").code == 0
     assert "Swept: " in cli("plot", "--phase", "optimizer.lr", "model.width").err
+
+
+def test_a_study_takes_neither_a_cut_off_log_nor_a_second_try():
+    study = write_study(OUTSIDE.replace("imported = true", "imported = true\ntrain.steps = 900"))
+    study.lock()
+    Path("log.csv").write_text("step,train_acc,val_acc\n0,0,0\n250,1,0.5\n")
+    assert (
+        "train.steps=900"
+        in cli("import", "log.csv", "seed=0", "extra.dropout=0", "--store=study").err
+    )
+    with ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda settings: record(99, settings, store=study), study.pending()))
+    assert Ledger.read(Path("study/ledger.json")).traces.keys() == {run.id for run in runs}
+    Path(f"study/runs/{runs[0].id}.jsonl").unlink()
+    with pytest.raises(groklab.GroklabError, match="final"):
+        record(60, runs[0]._settings, store=study)

@@ -336,5 +336,7 @@ def test_a_statistic_registered_from_python(monkeypatch):
     )
     study = finished_study(text)
     assert [(h["statistic"], h["verdict"]) for h in study.report()["hypotheses"]] == [(3, "fails")]
+    groklab.register_statistic("spread", lambda runs, unit: 0)
+    assert study.report()["hypotheses"][0]["verdict"] == "undecided"
     monkeypatch.setattr(statistics, "_CUSTOM", {})
     assert "not recomputed" in cli("study", "verify", "study").out

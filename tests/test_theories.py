@@ -11,6 +11,7 @@ from lifelines import LogNormalAFTFitter
 import groklab
 from groklab import Refusal, Theory
 from groklab.api.training import configs_of
+from groklab.config.keys import flatten
 from groklab.theories import registry
 from groklab.theories.cases import cases_of, inputs_for, read_cases
 from groklab.theories.fitting import fit_theory
@@ -60,12 +61,15 @@ def test_kramers_escape_refuses_a_full_batch():
     terms = BUILT_IN["kramers"].terms
     for size in ("full", 10_000):
         with pytest.raises(Refusal, match="no gradient noise"):
-            terms(Inputs.of(config_of(f"train.batch_size={size}")))
-    assert terms(Inputs.of(config_of("train.batch_size=64")))["barrier"] > 0
+            terms(Inputs._of(flatten(config_of(f"train.batch_size={size}").resolved())))
+    assert terms(Inputs._of(flatten(config_of("train.batch_size=64").resolved())))["barrier"] > 0
 
 
 def test_the_frozen_law_by_hand():
-    law, inputs = BUILT_IN["frozen-law"], Inputs.of(config_of("embedding-mlp", "task.p=31"))
+    law, inputs = (
+        BUILT_IN["frozen-law"],
+        Inputs._of(flatten(config_of("embedding-mlp", "task.p=31").resolved())),
+    )
     depth = 2 + inputs.config["model.layers"]
     margin = inputs.fraction - 62 * math.log(62) / 961
     expected = 100 * 2**0.5 / (depth * inputs.decay_rate * 31 * margin**2)
@@ -289,6 +293,6 @@ def test_a_users_theory_is_fitted_ranked_and_used(monkeypatch, censored_runs):
     board = groklab.compare_theories(censored_runs, ["constant", "own"])
     assert board["theory"].tolist() == ["own", "constant"]
     prediction = groklab.predict(theory=groklab.fit_theory("own", censored_runs))
-    assert prediction.interval[0] < 10**3.4 < prediction.interval[1]
+    assert prediction.t_gen == pytest.approx(10**3.4, rel=0.15)
     with pytest.raises(groklab.InputError, match="built-in"):
         groklab.register_theory(replace(theory, name="Clock"))

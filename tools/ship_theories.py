@@ -12,6 +12,8 @@ from groklab.studies.documents import read_document
 from groklab.studies.folder import Folder
 from groklab.theories.predicting import SHIPPED_PATH
 
+UNUSED = ("predictions", "family_intervals", "code_sha256")
+
 
 def shipped_from(folder: Folder) -> dict[str, Any]:
     freeze = read_document(folder.lock_path("freeze"))
@@ -23,7 +25,7 @@ def shipped_from(folder: Folder) -> dict[str, Any]:
         "default": freeze["theory"],
         "domain": freeze["corpus"]["domain"],
         "theories": [
-            {key: value for key, value in entry.items() if key != "predictions"}
+            {key: value for key, value in entry.items() if key not in UNUSED}
             | {"held_out": {"study": study, **scores[entry["theory"]]}}
             for entry in freeze["theories"]
         ],

@@ -1,6 +1,6 @@
 """A laboratory for grokking. The names below are the public API; all submodules are private."""
 
-from groklab.api.analysis import compare, export_weights, logits, plot
+from groklab.api.analysis import compare_runs, export_weights, logits, plot
 from groklab.api.outside import Recorder, import_logs
 from groklab.api.plugins import register_model, register_optimizer, register_task
 from groklab.api.prediction import (
@@ -18,12 +18,18 @@ from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.runs.store import Store
 from groklab.studies.statistics import register_statistic
+from groklab.studies.verification import Verification
+from groklab.theories.inputs import Inputs
+from groklab.theories.predicting import FittedTheory, Prediction
 from groklab.theories.registry import register_theory
 from groklab.theories.theory import Theory
 
 __all__ = [
+    "FittedTheory",
     "GroklabError",
     "InputError",
+    "Inputs",
+    "Prediction",
     "Recorder",
     "Refusal",
     "Run",
@@ -31,8 +37,9 @@ __all__ = [
     "Store",
     "Study",
     "Theory",
+    "Verification",
     "check",
-    "compare",
+    "compare_runs",
     "compare_theories",
     "describe_task",
     "export_weights",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,18 +55,20 @@ def plot(
     return figure
 
 
-def compare(control: Iterable[Run], treated: Iterable[Run]) -> dict[str, Any]:
+def compare_runs(control: Iterable[Run], treated: Iterable[Run]) -> dict[str, Any]:
     """The median ratio of treated to control t_gen over pairs of equal seeds, and a sign test."""
     arms = _finished(control), _finished(treated)
     if len({run.time_unit for arm in arms for run in arm}) > 1:
         raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
-    first, second = ([Member(r._settings, r.t_gen, r.steps) for r in arm] for arm in arms)
+    first, second = ([Member(r._settings, r) for r in arm] for arm in arms)
     pairs = [(first[i], second[j]) for i, j in pair_up(first, second)]
     if not pairs:
         raise InputError("The two arms share no seed, so no runs can be paired.")
+    statuses = Counter(member.run.status for pair in pairs for member in pair if member.run)
     figures = {name: finite_or_none(value) for name, value in compare_pairs(pairs).items()}
     return figures | {
-        "censored": sum(member.t_gen is None for pair in pairs for member in pair),
+        "censored": statuses["memorised"] + statuses["underfit"],
+        "diverged": statuses["diverged"],
         "unpaired": len(first) + len(second) - 2 * len(pairs),
     }
 

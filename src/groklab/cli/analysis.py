@@ -75,7 +75,7 @@ def compare(
     if len(set(names)) != 2:
         raise InputError(f"{arms} must give two values, such as intervention.grokfast=0,2.")
     runs = Store(store).runs(*filters or [])
-    found = api.compare(*map(runs.where, names))
+    found = api.compare_runs(*map(runs.where, names))
     print_json(found) if as_json else print(comparison_text(found, *names))
 
 

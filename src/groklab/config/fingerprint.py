@@ -20,6 +20,8 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages())
 def is_library(module: str) -> bool:
     """Whether a module is installed, as opposed to a user's script, notebook or local file."""
     path = getattr(sys.modules.get(module), "__file__", None)
+    if str(module).split(".")[0] == "groklab":
+        return True  # even in an editable install
     if module == "__main__" or not path:
         return module in sys.builtin_module_names
     return str(path).startswith(_LIBRARY_FOLDERS)
@@ -59,19 +61,26 @@ def _parts(value: Any) -> Any:
         module = value.__module__ if isinstance(value, type) else value.__name__
         members = {} if is_library(module) else vars(value)
         own = {k: v for k, v in members.items() if k in ("__init__", "__call__") or k[:2] != "__"}
-        return [value.__name__, own]
-    if isinstance(value, Mapping | set | frozenset):
-        return sorted(value.items() if isinstance(value, Mapping) else value, key=str)
+        return [value.__name__, own, getattr(value, "__bases__", ())]
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
     if hasattr(value, "__array__"):
         return [np.shape(value), np.asarray(value).tobytes()]
     if is_library(type(value).__module__) and callable(value):  # such as a jitted function
         return [type(value), getattr(value, "__wrapped__", None), getattr(value, "__name__", None)]
-    return [type(value), getattr(value, "__dict__", None)]
+    try:
+        state = value.__reduce_ex__(2)
+    except TypeError:  # not data, such as a descriptor or an open file
+        return [type(value), getattr(value, "__func__", None), getattr(value, "fget", None)]
+    return [type(value), [list(part) if isinstance(part, Iterator) else part for part in state]]
 
 
 def fingerprint(function: Any) -> str:
     """Covers the user's code and values that it reaches. Libraries go by name."""
-    hasher, seen = hashlib.sha256(), {}
+    hasher = hashlib.sha256()
+    seen: dict[int, tuple[int, Any]] = {}
 
     def add(value: Any) -> None:
         if value is None or isinstance(value, int | float | str | bytes):
@@ -80,8 +89,10 @@ def fingerprint(function: Any) -> str:
             add(len(value))
             for item in value:
                 add(item)
-        elif id(value) not in seen:
-            seen[id(value)] = value  # held, so that its id is not used again
+        elif id(value) in seen:
+            add(f"again {seen[id(value)][0]}")
+        else:
+            seen[id(value)] = len(seen), value  # held, so that its id is not used again
             add(_parts(value))
 
     add(function)

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from groklab.config.plugins import NAME_KEYS, REGISTERED, code_of, table_of
 from groklab.config.schema import Config, Section
-from groklab.config.table_file import read_table
+from groklab.config.table_file import find_table
 from groklab.errors import InputError, unknown
 
 Settings = dict[str, Any]
@@ -79,7 +79,7 @@ def to_config(settings: Mapping[str, Any]) -> Config:
     for key, value in settings.items():
         section, _, name = known_key(key).rpartition(".")
         if name == "table" and isinstance(value, str | Path):
-            value = read_table(Path(value).expanduser())
+            value = find_table(value)
         if name != "plugin":
             (nested.setdefault(section, {}) if section else nested)[name] = value
     try:

@@ -41,6 +41,13 @@ class TableFile:
     def __str__(self) -> str:
         return f"sha256:{self.sha256}"
 
+    def to_csv(self) -> str:
+        return "".join(",".join(map(str, row)) + "\n" for row in self.rows.tolist())
+
+
+# Stored configs name their tables by hash. This holds each one met so far, or where it is kept.
+TABLES: dict[str, TableFile | Path] = {}
+
 
 def _lines(text: str) -> list[Line]:
     """The table's lines from its header on."""
@@ -163,4 +170,12 @@ def _read(path: Path, version: tuple[int, int, int] | None) -> TableFile:
 def read_table(path: Path) -> TableFile:
     """Every config of a sweep asks for the table, so it is parsed once per version of the file."""
     status = path.stat() if path.exists() else None
-    return _read(path, status and (status.st_ino, status.st_mtime_ns, status.st_size))
+    table = _read(path, status and (status.st_ino, status.st_mtime_ns, status.st_size))
+    TABLES[str(table)] = table
+    return table
+
+
+def find_table(name: str | Path) -> TableFile:
+    """By its path, or by the hash that a stored config gives."""
+    found = TABLES.get(str(name), Path(name).expanduser())
+    return read_table(found) if isinstance(found, Path) else found

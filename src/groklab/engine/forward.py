@@ -35,8 +35,6 @@ def features(model: Architecture, weights: Weights, operands: Array) -> Array:
 
 
 def saved_logits(settings: Settings, weights: Arrays, operands: np.ndarray) -> np.ndarray:
-    if "task.table" in settings:
-        raise InputError("The store does not keep a task.table, so that model cannot be rebuilt.")
     config = to_config(settings)
     model = Architecture.of(config, build_table(config.task))
     is_table = operands.dtype.kind in "iu" and operands.shape[1:] == (model.positions,)

@@ -64,7 +64,8 @@ def comparison_text(found: Mapping[str, Any], control: str, treated: str) -> str
         f"Of {found['pairs']} pairs, it is faster in {found['faster']} and slower in "
         f"{found['slower']}, and {found['unordered']} cannot be ordered. "
         f"Sign test: p = {found['p_value']:.2g}.\n"
-        f"{found['censored']} paired runs are censored, and {found['unpaired']} have no partner."
+        f"Runs censored: {found['censored']}. Diverged: {found['diverged']}. "
+        f"Without a partner: {found['unpaired']}."
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from groklab.config.keys import SEED_KEYS, THRESHOLD_KEYS, WATCHING_KEYS, Settings, to_config
 from groklab.errors import InputError
 from groklab.tasks.build import build_table
+from groklab.tasks.table import training_rows
 
 Identity = frozenset[tuple[str, Any]]
 
@@ -16,14 +17,13 @@ def _without(settings: Settings, keys: Iterable[str]) -> Identity:
 
 
 @lru_cache(maxsize=1024)
-def _table_name(task: Identity) -> object:
-    settings = dict(task)
-    if "task.table" in settings:
-        return settings["task.table"]
+def _table(task: Identity) -> tuple[object, int | None]:
+    """Its name by content, and its rows."""
     try:
-        return f"sha256:{build_table(to_config(settings).task).sha256()}"
-    except InputError:  # a stored run of a task that this release does not know
-        return task
+        table = build_table(to_config(dict(task)).task)
+    except InputError:  # a stored run of a task that is not known here
+        return task, None
+    return f"sha256:{table.sha256()}", table.rows
 
 
 def training_identity(settings: Settings) -> Identity:
@@ -31,8 +31,13 @@ def training_identity(settings: Settings) -> Identity:
     task = {
         k: v for k, v in settings.items() if k.startswith("task.") and k != "task.train_fraction"
     }
-    rest = _without(settings, [*task, *WATCHING_KEYS, *THRESHOLD_KEYS])
-    return rest | {("table", _table_name(frozenset(task.items())))}
+    name, rows = _table(frozenset(task.items()))
+    same: Settings = settings | {"table": name}
+    if rows and "task.train_fraction" in same:
+        same["task.train_fraction"] = rows = training_rows(rows, same["task.train_fraction"])
+        if isinstance(same.get("train.batch_size"), int) and same["train.batch_size"] >= rows:
+            same["train.batch_size"] = "full"
+    return _without(same, [*task, *WATCHING_KEYS, *THRESHOLD_KEYS])
 
 
 def cell_identity(settings: Settings) -> Identity:

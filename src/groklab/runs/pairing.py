@@ -9,21 +9,23 @@ import numpy as np
 
 from groklab.config.keys import SEED_KEYS, THRESHOLD_KEYS, WATCHING_KEYS
 from groklab.errors import InputError
+from groklab.runs.run import Run
 
 FIGURES = ("ratio", "ratio_min", "ratio_max", "pairs", "faster", "slower", "unordered", "p_value")
 
 
 class Member(NamedTuple):
     settings: Mapping[str, Any]
-    t_gen: float | None
-    steps: float
+    run: Run | None  # None while it is only planned
 
     @property
     def span(self) -> tuple[float, float]:
-        """Where t_gen lies."""
-        if self.t_gen is None:
-            return max(self.steps, 1) + 1e-9, math.inf
-        return max(self.t_gen, 1), max(self.t_gen, 1)
+        """Where t_gen lies. A run that diverged first says nothing about it."""
+        if self.run and self.run.t_gen is not None:
+            return max(self.run.t_gen, 1), max(self.run.t_gen, 1)
+        if self.run and self.run.status != "diverged":
+            return max(self.run.steps, 1) + 1e-9, math.inf
+        return 1, math.inf
 
 
 def pair_up(control: Sequence[Member], treated: Sequence[Member]) -> list[tuple[int, int]]:

@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from groklab.config.overrides import Override
+from groklab.config.table_file import TABLES, find_table
 from groklab.errors import GroklabError, InputError
-from groklab.files import NewerFormatError
+from groklab.files import NewerFormatError, write_atomically
 from groklab.runs.checkpoint import Arrays, Checkpoint
 from groklab.runs.collection import Runs
-from groklab.runs.run import SHORT_ID, Run
+from groklab.runs.run import RUN_FIELDS, SHORT_ID, Run
 from groklab.runs.sealed import json_line, read_sealed, write_sealed
 from groklab.runs.trace import Trace, trace_from_json, trace_to_json
 from groklab.runs.weights import read_weights, write_weights
@@ -35,12 +36,19 @@ def _trace_line(trace: Trace) -> bytes:
     return b"{%b}" % b",".join(columns)
 
 
+def _table_path(store: Path, name: str) -> Path:
+    return store / "tables" / f"{name.removeprefix('sha256:')}.csv"
+
+
 def read_run(path: Path) -> Run:
     try:
         record = json.loads(read_sealed(path, FORMAT)[0])
-        run = Run(**record, _load_trace=partial(_read_trace, path.absolute()))
-    except (ValueError, TypeError, IndexError, OSError) as error:
+        known = {name: record[name] for name in RUN_FIELDS if name in record}  # later ones may add
+        run = Run(**known, _load_trace=partial(_read_trace, path.absolute()))
+    except (ValueError, TypeError, IndexError) as error:
         raise GroklabError(f"{path} cannot be read as a run: {error}.") from error
+    if table := run.config.get("task", {}).get("table"):
+        TABLES.setdefault(table, _table_path(path.absolute().parent, table))
     if run.id != path.stem:
         raise GroklabError(f"{path} is damaged: it holds another run, {run.id}.")
     return run
@@ -89,7 +97,7 @@ class Store:
         for path in self._files():
             try:
                 yield read_run(path)
-            except GroklabError as error:
+            except (GroklabError, OSError) as error:
                 log.warning("%s Skipping it.", error)
 
     def _run_path(self, id: str) -> Path:
@@ -108,7 +116,7 @@ class Store:
     def _has_finished(self, id: str) -> bool:
         try:
             return read_run(self._run_path(id)).status != "crashed"
-        except GroklabError:
+        except (GroklabError, FileNotFoundError):
             return False
 
     def _finished(self, id: str) -> Run | None:
@@ -138,7 +146,9 @@ class Store:
 
     def _save(self, run: Run) -> Run:
         """Returns the run as stored, which does not hold its trace in memory."""
-        path = self._run_path(run.id)
+        path, table = self._run_path(run.id), run._settings.get("task.table")
+        if table and not _table_path(self.path, table).exists():
+            write_atomically(_table_path(self.path, table), find_table(table).to_csv())
         write_sealed(path, FORMAT, [json_line(run.to_dict()), _trace_line(run._columns)])
         if run.status != "crashed":
             self._checkpoint_path(run.id).unlink(missing_ok=True)

@@ -42,6 +42,6 @@ def gather_evidence(folder: Folder, known_to_exist: Collection[str] = ()) -> Evi
             if not entered and config.id in known_to_exist:
                 raise GroklabError(f"{folder.ledger_path} has lost its entry for {path.name}.")
             evidence.runs[config.id] = run.with_thresholds()
-        except GroklabError as error:
+        except (GroklabError, OSError) as error:
             evidence.problems.append(str(error))
     return evidence

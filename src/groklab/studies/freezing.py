@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from groklab.config.schema import Config
+from groklab.config.keys import flatten
 from groklab.errors import GroklabError, InputError, Refusal
 from groklab.files import digest
 from groklab.runs.run import Run
@@ -18,7 +18,7 @@ from groklab.theories.cases import cases_of
 from groklab.theories.domain import fitted_domain
 from groklab.theories.fitting import Fit
 from groklab.theories.inputs import Inputs
-from groklab.theories.registry import THEORIES, find_theory
+from groklab.theories.registry import THEORIES, code_hash_of, find_theory
 from groklab.theories.theory import Theory
 from groklab.theories.validation import leaderboard, measured_noise
 
@@ -64,15 +64,13 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         )
     runs = _corpus(folder)
     cases = cases_of(runs)
-    held_out = [
-        Inputs.of(c) if isinstance(c, Config) else Inputs.stated(c.settings) for c in configs
-    ]
+    held_out = [Inputs._of(flatten(c.resolved())) for c in configs]
     theory = find_theory(protocol.prediction.theory)
     entries = leaderboard(THEORIES.values(), cases)
     for entry in entries:
-        entry["predictions"] = _predictions(
-            find_theory(entry["theory"]), Fit(**entry["fit"]), held_out
-        )
+        rival = find_theory(entry["theory"])
+        entry["predictions"] = _predictions(rival, Fit(**entry["fit"]), held_out)
+        entry["code_sha256"] = code_hash_of(rival)
     content = {
         "protocol_lock": first_lock["hash"],
         "theory": theory.name,

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 from groklab.runs.run import Run
 from groklab.studies.documents import Document
+from groklab.studies.protocol import Protocol
 from groklab.theories.cases import cases_of, read_cases
 from groklab.theories.fitting import Fit
 from groklab.theories.noise import Noise
-from groklab.theories.registry import THEORIES
+from groklab.theories.registry import THEORIES, code_hash_of
 from groklab.theories.scoring import (
     Answer,
     Answered,
@@ -23,9 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class HeldOut:
-    def __init__(self, freeze: Document, runs: Mapping[str, Run]) -> None:
+    def __init__(self, freeze: Document, protocol: Protocol, runs: Mapping[str, Run]) -> None:
         self.freeze = freeze
-        self.pool = cases_of(runs.values())
+        # A pilot theory may draw on these. Exploratory runs could be added to steer it.
+        self.pool = cases_of(runs[c.id] for c in protocol.confirmatory_configs() if c.id in runs)
         self.cases = [case for case in self.pool if case.run.id in freeze["held_out"]]
 
     def _answers(self, entry: Document) -> list[Answered] | None:
@@ -33,8 +35,8 @@ class HeldOut:
             numbers = dict(zip(self.freeze["held_out"], entry["predictions"], strict=True))
             return [answer_of(c, numbers[c.run.id], numbers[c.run.id] is None) for c in self.cases]
         theory = THEORIES.get(entry["theory"].lower())
-        if theory is None:
-            log.warning("%s is frozen as a procedure and is not registered.", entry["theory"])
+        if theory is None or entry.get("code_sha256") != code_hash_of(theory):
+            log.warning("%s is not registered as it was when frozen.", entry["theory"])
             return None
         fit = Fit(**entry["fit"])
         return [

@@ -1,8 +1,11 @@
 """Enters runs that were trained elsewhere into the places that a locked study keeps for them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from groklab.config.keys import EXTRA
 from groklab.config.stated import StatedConfig
@@ -12,15 +15,18 @@ from groklab.studies.folder import Folder
 from groklab.studies.ledger import Ledger, trace_hash
 from groklab.studies.running import registering_locks
 
+log = logging.getLogger(__name__)
+
 
 def pending(folder: Folder) -> list[StatedConfig]:
     """The imported runs that are missing, and that the locks allow now."""
-    locks = registering_locks(folder)
+    locks, entered = registering_locks(folder), Ledger.read(folder.ledger_path).traces
     return [
         config
         for config in folder.protocol.configs()
         if isinstance(config, StatedConfig)
         and locks.get(config.id, "exploratory")
+        and config.id not in entered
         and not folder.store._has_finished(config.id)
     ]
 
@@ -50,26 +56,40 @@ def place_of(folder: Folder, given: Mapping[str, Any]) -> StatedConfig:
 
 def refuse_if_taken(folder: Folder, place: StatedConfig, run: Run | None = None) -> None:
     """Replacing a run would let a result be tried until it pleased. The same trace is harmless."""
-    if folder.store._has_finished(place.id):
-        stored = folder.store.get(place.id)
-        if run is None or trace_hash(stored) != trace_hash(run):
-            path = folder.store._run_path(place.id)
-            raise GroklabError(f"{path} already holds that run, and a study's runs are final.")
+    entered = Ledger.read(folder.ledger_path).traces.get(place.id)
+    if not entered and folder.store._has_finished(place.id):
+        entered = trace_hash(folder.store.get(place.id))
+    if entered and (run is None or entered != trace_hash(run)):
+        path = folder.store._run_path(place.id)
+        raise GroklabError(f"That run was already entered as {path}, and a study's runs are final.")
+
+
+def _refuse_if_cut_short(place: StatedConfig, run: Run) -> None:
+    """It would count as censored, although it never had its chance."""
+    budget, steps = place.settings.get("train.steps", 0), run._columns["step"]
+    widest_gap = np.diff(steps).max(initial=0)
+    if run.status in ("memorised", "underfit") and run.steps + widest_gap < budget:
+        raise InputError(
+            f"The run stops at step {run.steps:,} without generalising, and the study plans "
+            f"train.steps={budget}."
+        )
 
 
 def enter(folder: Folder, arrivals: Sequence[tuple[StatedConfig, Run]]) -> list[Run]:
     """Stores each run in its place. Nothing is stored unless all can be."""
     if len({place.id for place, _ in arrivals}) < len(arrivals):
         raise InputError("Several runs match one planned run. Import each with its own keys.")
-    for place, run in arrivals:
-        refuse_if_taken(folder, place, run)
-        if run.time_unit != "step":
-            raise InputError("A study counts optimiser steps. Give --steps-per-epoch.")
     locks, stored = registering_locks(folder), []
-    for place, run in arrivals:
-        stored.append(folder.store._save(replace(run, id=place.id, lock=locks.get(place.id))))
-        if run.status != "crashed":
-            ledger = Ledger.read(folder.ledger_path)  # afresh: other recorders may be writing
-            ledger.traces[place.id] = trace_hash(stored[-1])
-            ledger.write()
+    with Ledger.editing(folder.ledger_path) as ledger:
+        for place, run in arrivals:
+            if run.time_unit != "step":
+                raise InputError("A study counts optimiser steps. Give --steps-per-epoch.")
+            refuse_if_taken(folder, place, run)
+            _refuse_if_cut_short(place, run)
+        for place, run in arrivals:
+            stored.append(folder.store._save(replace(run, id=place.id, lock=locks.get(place.id))))
+            if run.status != "crashed":
+                ledger.traces[place.id] = hash = trace_hash(run)
+                if list(ledger.traces.values()).count(hash) > 1:
+                    log.warning("Run %s has the same trace as another of the study.", place.id)
     return stored

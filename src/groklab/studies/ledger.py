@@ -4,6 +4,8 @@ A run file's own checksum reveals damage. The ledger also reveals a run that was
 new checksum, or removed.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -33,6 +35,17 @@ class Ledger:
         document = read_document(path)
         return cls(path, document["traces"], document["checks"])
 
-    def write(self) -> None:
+    @classmethod
+    @contextmanager
+    def editing(cls, path: Path) -> Iterator[Self]:
+        """Several sweeps or recorders may fill one study at once."""
+        from filelock import FileLock
+
+        with FileLock(path.with_name(".ledger.lock")):
+            ledger = cls.read(path)
+            yield ledger
+            ledger._write()
+
+    def _write(self) -> None:
         content = {"traces": dict(sorted(self.traces.items())), "checks": self.checks}
         write_document(self.path, hashed(content))

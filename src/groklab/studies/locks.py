@@ -90,3 +90,12 @@ def freeze_lock(folder: Folder) -> Document | None:
         where = f"forecast.{changed[0]}".rstrip(".")
         raise GroklabError(f"{folder.protocol_path} differs from {path} at {where}. Restore it.")
     return lock
+
+
+def changed_statistics(folder: Folder) -> set[str]:
+    recorded = protocol_lock(folder)["statistics"]
+    return {
+        custom.name
+        for custom in custom_statistics(folder.protocol)
+        if custom.available and recorded.get(custom.name) not in (None, custom.source_hash())
+    }

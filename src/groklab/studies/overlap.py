@@ -51,7 +51,7 @@ def earlier_runs(configs: Sequence[Planned], stores: Sequence[Store], role: str)
                 f"Refusing: {len(found)} {role} run(s) already exist, such as {found[0]}. "
                 "Register fresh seeds, and disclose the earlier runs as a pilot."
             )
-        seen |= {r.id: {"id": r.id, "seed": r.config["seed"], "status": r.status} for r in runs}
+        seen |= {r.id: {"id": r.id, "seed": r.config.get("seed"), "status": r.status} for r in runs}
     return list(seen.values())
 
 

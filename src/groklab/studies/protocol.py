@@ -233,10 +233,13 @@ class Protocol(Table):
 
 
 def _without_empty(content: Any) -> Any:
+    if isinstance(content, list):
+        return list(map(_without_empty, content))
     if not isinstance(content, dict):
         return content
     kept = {k: v for k, v in content.items() if v is not False and v not in (None, "", [], {})}
-    return {key: _without_empty(value) for key, value in kept.items()}
+    # A custom statistic's options are the user's, and false is a value among them.
+    return {k: v if k == "options" else _without_empty(v) for k, v in kept.items()}
 
 
 def _explain(error: ValidationError) -> str:

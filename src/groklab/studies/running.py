@@ -1,7 +1,7 @@
 """Trains the runs of a locked study. Held-out runs wait for the freeze."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from groklab.config.keys import to_config
 from groklab.config.presets import PRESETS
@@ -41,36 +41,41 @@ def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> 
 
 def run_study(folder: Folder, jobs: int | None, observer: Observer) -> Runs:
     locks = registering_locks(folder)
-    ledger = Ledger.read(folder.ledger_path)
     configs = [
         config
         for config in folder.protocol.configs()
         if isinstance(config, Config) and locks.get(config.id, "exploratory")
     ]
-    for config in configs:
-        if run := folder.store._finished(config.id):
-            check_lock_of(run, folder, locks)
-        else:
-            ledger.traces.pop(config.id, None)  # another machine may retrain it to another trace
+    stored = {config.id: folder.store._finished(config.id) for config in configs}
+    for run in filter(None, stored.values()):
+        check_lock_of(run, folder, locks)
+    with Ledger.editing(folder.ledger_path) as ledger:
+        for id in (id for id, run in stored.items() if run is None):
+            ledger.traces.pop(id, None)  # another machine may retrain it to another trace
+    entered = set(ledger.traces)
 
-    def enter(run: Run | None) -> None:
-        if run and run.status != "crashed" and run.id not in ledger.traces:
-            ledger.traces[run.id] = trace_hash(run)
-            ledger.write()
+    def enter(runs: Iterable[Run | None]) -> int:
+        new = {
+            r.id: trace_hash(r) for r in runs if r and r.status != "crashed" and r.id not in entered
+        }
+        if new:
+            with Ledger.editing(folder.ledger_path) as current:
+                current.traces = new | current.traces
+            entered.update(new)
+        return len(new)
 
     def observe(progress: Progress) -> None:
-        enter(progress.latest)
+        enter([progress.latest])
         observer(progress)
 
     runs = train_missing(configs, folder.store, jobs=jobs, observer=observe, locks=locks)
-    if late := [run for run in runs if run.status != "crashed" and run.id not in ledger.traces]:
-        log.warning("%s lacked %d stored run(s), and now lists them.", ledger.path, len(late))
-        for run in late:
-            enter(run)
+    if late := enter(runs):
+        log.warning("%s lacked %d stored run(s), and now lists them.", ledger.path, late)
     if folder.protocol.checks and not ledger.checks:
         from groklab.engine.checks import run_checks  # imports JAX
 
         config = to_config(PRESETS[folder.protocol.checks.preset.lower()].settings)
-        ledger.checks = [check.to_dict() for check in run_checks(config)]
-        ledger.write()
+        checks = [check.to_dict() for check in run_checks(config)]
+        with Ledger.editing(folder.ledger_path) as ledger:
+            ledger.checks = checks
     return runs

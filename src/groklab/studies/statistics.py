@@ -17,11 +17,10 @@ from groklab.config.keys import KEYS, SEED_KEYS, KeyNames
 from groklab.errors import InputError
 from groklab.files import digest
 from groklab.runs import pairing
-from groklab.runs.trace import finite_or_none
 from groklab.studies.formulas import compile_formula
 from groklab.studies.quantities import QUANTITIES, Quantities
 from groklab.theories.noise import within_cells
-from groklab.theories.scoring import FORMS, Answer
+from groklab.theories.scoring import FORMS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -199,7 +198,7 @@ class Paired(Table):
 
     def measure(self, runs: Sequence[Quantities]) -> Measurement:
         is_treated = abs(values_of(self.treated, runs)) > 0
-        members = [pairing.Member(r.settings, finite_or_none(r("t_gen")), r("steps")) for r in runs]
+        members = [pairing.Member(run.settings, run.run) for run in runs]
         control, treated = (np.flatnonzero(is_treated == side) for side in (False, True))
         arms = ([members[i] for i in arm] for arm in (control, treated))
         untrained = runs[0].run is None
@@ -225,12 +224,7 @@ class Score(Table):
         return f"within ±{self.tolerance:g} dex, of {FORMS[self.form]}"
 
     def measure(self, runs: Sequence[Quantities]) -> Measurement:
-        def hit(run: Quantities) -> bool | None:
-            predicted, t_gen = (finite_or_none(run(name)) for name in ("t_predicted", "t_gen"))
-            found = Answer(predicted, run("refused") == 1, t_gen, run("steps"))
-            return found.hit(self.tolerance, self.form)
-
-        hits = list(map(hit, runs))
+        hits = [run.answer.hit(self.tolerance, self.form) if run.answer else None for run in runs]
         right, counted = hits.count(True), len(hits) - hits.count(None)
         share = right / counted if counted else math.nan
         figures = {"share": share, "right": right, "counted": counted}

@@ -33,7 +33,8 @@ def check_prediction_plan(folder: Folder) -> None:
         attention = [settings.get("model.kind") == "transformer" for settings in covered]
         ceiling = PUBLISHED_NOISE.ceiling(statistic.tolerance, attention)
         target = max(rule.min or 0, rule.above or 0)
-        if target > ceiling:
+        target /= len(attention) if rule.of == "right" else 1
+        if target > ceiling and rule.of != "counted":
             raise GroklabError(
                 f"Refusing: {hypothesis.name} asks for {target:g} within ±{statistic.tolerance:g} "
                 f"dex, above the noise ceiling of {ceiling:.2f}. Seeds alone scatter these runs so "

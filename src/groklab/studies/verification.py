@@ -8,7 +8,7 @@ from groklab.studies.documents import Document, differences, read_document
 from groklab.studies.evidence import Evidence, gather_evidence
 from groklab.studies.folder import Folder
 from groklab.studies.held_out import HeldOut
-from groklab.studies.locks import code_hash, custom_statistics, freeze_lock
+from groklab.studies.locks import changed_statistics, code_hash, freeze_lock
 from groklab.studies.statistics import Custom
 from groklab.studies.timestamps import can_read_tokens, require_extra, stamped_time, token_path
 from groklab.studies.verdicts import judge
@@ -57,10 +57,6 @@ def _check_locks(folder: Folder, root_certificate: Path | None, found: Verificat
     locks = {path: read_document(path) for path in folder.lock_paths()}
     if any(lock["code"]["sha256"] != code_hash() for lock in locks.values()):
         found.notes.append("groklab's code has changed since this study was locked.")
-    recorded = locks[folder.lock_path("protocol")]["statistics"]
-    for custom in custom_statistics(folder.protocol):
-        if custom.available and recorded.get(custom.name) not in (None, custom.source_hash()):
-            found.notes.append(f"The statistic {custom.name!r} has changed since it was locked.")
     for path in locks:
         if root_certificate:
             require_extra()
@@ -87,7 +83,7 @@ def _check_report(
     if not folder.results_path.exists():
         return
     freeze = freeze_lock(folder)
-    answers = HeldOut(freeze, evidence.runs).main_answers() if freeze else {}
+    answers = HeldOut(freeze, protocol, evidence.runs).main_answers() if freeze else {}
     if answers is None:
         found.notes.append("The verdicts were not recomputed: the frozen theory is not registered.")
         return
@@ -97,6 +93,8 @@ def _check_report(
             found.problems.append(f"{folder.results_path} leaves out {name}.")
         elif isinstance(statistic, Custom) and not statistic.available:
             found.notes.append(f"{name} was not recomputed: {statistic.name!r} is not registered.")
+        elif isinstance(statistic, Custom) and statistic.name in changed_statistics(folder):
+            found.notes.append(f"{name} was not recomputed: {statistic.name!r} has changed.")
         else:
             stored = reported[name]
             then = evidence.runs

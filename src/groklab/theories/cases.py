@@ -38,7 +38,7 @@ def cases_of(runs: Iterable[Run]) -> list[Case]:
         try:
             if run.time_unit != "step":
                 raise InputError("It counts epochs. Import it with --steps-per-epoch.")
-            inputs = Inputs.stated(run._settings)
+            inputs = Inputs._of(run._settings)
         except InputError as error:
             log.warning("Run %s cannot be scored. %s", run.id[:SHORT_ID], error)
             continue

@@ -56,21 +56,11 @@ class Inputs:
     pilots: tuple[PilotRun, ...] | None = None
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        return cls._of(flatten(config.resolved()), config)
-
-    @classmethod
-    def stated(cls, settings: Settings) -> Self:
-        """From a stored or planned run, whose config may be partial."""
-        if "task.table" in settings:
-            raise InputError("Its table is not stored.")
+    def _of(cls, settings: Settings) -> Self:
+        """The settings of an imported run may be partial."""
         config, assumed = _unstated("task", settings)
         if missing := assumed + ["model.kind"] * ("model.kind" not in settings):
             raise InputError(f"Its config does not state {', '.join(missing)}.")
-        return cls._of(settings, config)
-
-    @classmethod
-    def _of(cls, settings: Settings, config: Config) -> Self:
         shown = Known({key: value for key, value in settings.items() if key not in WATCHING_KEYS})
         task, table = describe(config.task), build_table(config.task)
         return cls(MappingProxyType(shown), task, table, _parameters(settings, table))

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from groklab.config.keys import flatten
 from groklab.config.schema import Config
 from groklab.engine.schedule import stop_after
 from groklab.errors import InputError, Refusal
@@ -43,7 +44,7 @@ class FittedTheory:
     _domain: Domain
 
     def _predict(self, config: Config) -> Prediction:
-        inputs, name = Inputs.of(config), self.theory.name
+        inputs, name = Inputs._of(flatten(config.resolved())), self.theory.name
         held_out = self._held_out()
         try:
             if self.theory.tier != "config":
@@ -53,17 +54,14 @@ class FittedTheory:
             step = Fit(**self.summary["fit"]).predict(self.theory, self.theory.terms(inputs))
         except Refusal as refusal:
             return Prediction(theory=name, refused=str(refusal), held_out=held_out)
-        outside = list(departures(inputs, self._domain))
-        # The narrow interval is earned only where the fit had many runs like this one.
-        own = None if outside else self.summary["family_intervals"].get(inputs.family)
-        offsets = own or self.summary["interval"]
+        offsets = self.summary["interval"]  # None if the fit had one family
         interval = offsets and [max(1, round(step * 10**offset)) for offset in offsets]
         return Prediction(
             theory=name,
             t_gen=round(step),
             interval=interval,
             budget=_round_up(stop_after(interval[1])) if interval else None,
-            warnings=[*self._family_warnings(inputs), *outside],
+            warnings=[*self._family_warnings(inputs), *departures(inputs, self._domain)],
             held_out=held_out,
         )
 

@@ -1,5 +1,6 @@
 """Every theory by name: the built-in ones, and those that a user registers."""
 
+from groklab.config.fingerprint import fingerprint
 from groklab.errors import InputError, unknown
 from groklab.theories.candidates import (
     baselines,
@@ -33,3 +34,9 @@ def find_theory(name: str | Theory) -> Theory:
     if name.lower() not in THEORIES:
         raise unknown("theory", name, THEORIES)
     return THEORIES[name.lower()]
+
+
+def code_hash_of(theory: Theory) -> str | None:
+    """Of a user's theory. The built-in ones never change under their names."""
+    parts = theory.terms, theory.law, theory.objection, theory.window, theory.cost_share
+    return None if theory.name in BUILT_IN else fingerprint(parts)

@@ -28,6 +28,7 @@ class Answer:
     refused: bool
     t_gen: float | None
     steps: float
+    diverged: bool = False  # and so not censored: more steps would not have helped
 
     @property
     def error(self) -> float | None:
@@ -44,7 +45,8 @@ class Answer:
             return None
         if self.error is not None:
             return abs(self.error) <= tolerance
-        return self.predicted > self.steps if form in ("pooled", "overall") else None
+        past_budget = self.predicted > self.steps and not self.diverged
+        return past_budget if form in ("pooled", "overall") else None
 
 
 FORMS = {
@@ -58,7 +60,9 @@ Answered = tuple[Case, Answer]
 
 
 def answer_of(case: Case, predicted: float | None, refused: bool) -> Answered:
-    return case, Answer(predicted, refused, case.run.t_gen, case.run.steps)
+    return case, Answer(
+        predicted, refused, case.run.t_gen, case.run.steps, case.run.status == "diverged"
+    )
 
 
 def answer(theory: Theory, fit: Fit, reading: Reading) -> Answered:
@@ -137,7 +141,9 @@ def score(
     return {
         "n": len(answers),
         "n_scored": len(attention),
-        "n_censored": sum(a.predicted is not None and a.t_gen is None for _, a in answers),
+        "n_censored": sum(
+            a.predicted is not None and a.t_gen is None and not a.diverged for _, a in answers
+        ),
         "n_refused": sum(a.refused for _, a in answers),
         "n_refused_rightly": sum(a.refused and a.t_gen is None for _, a in answers),
         "n_apart": sum(a.predicted is None and not a.refused for _, a in answers),

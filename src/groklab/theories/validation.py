@@ -32,7 +32,6 @@ AXES: dict[str, Callable[[Case], Hashable]] = {
     "model": lambda case: case.inputs.config.get("model.kind"),
     "depth": lambda case: case.inputs.config.get("model.layers"),
 }
-MIN_RUNS_FOR_OWN_INTERVAL = 30
 MIN_REPLICATES = 10
 
 
@@ -122,11 +121,6 @@ def evaluate(theory: Theory, cases: Sequence[Case]) -> dict[str, Any]:
             [c for name in covered if name not in dominant for c in covered[name]]
         ),
         "interval_coverage_with_all": _mean([c for flags in covered.values() for c in flags]),
-        "family_intervals": {
-            name: _interval([errors_of(group)])
-            for name, group in sorted(grouped(in_sample, family_of).items())
-            if len(errors_of(group)) >= MIN_RUNS_FOR_OWN_INTERVAL
-        },
     }
 
 
