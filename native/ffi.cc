@@ -1,4 +1,6 @@
 // Exposes the kernel to XLA, and tells Python which builds of it this CPU can run.
+#include <atomic>
+
 #include "xla/ffi/api/ffi.h"
 
 #include "kernel.h"
@@ -8,10 +10,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// The arguments, in the order of groklab/engine/native.py.
-struct Inputs {
-  ffi::AnyBuffer table, bias, readout, skip, out_bias, coef, index, labels, weights;
-};
+std::atomic<int> threads{1};
 
 template <class Scalar>
 Scalar* data(const ffi::AnyBuffer& buffer) {
@@ -20,34 +19,44 @@ Scalar* data(const ffi::AnyBuffer& buffer) {
 
 int extent(const ffi::AnyBuffer& buffer, int axis) { return int(buffer.dimensions()[axis]); }
 
-// The results are [loss, correct] and then, when training, a gradient per array of the fold.
+// The arguments are the fold's six arrays and the index. What follows them says what is asked:
+//   nothing              the outputs
+//   d_outputs            a gradient per array of the fold
+//   labels and weights   [loss, correct], and then those gradients if there is room for them
 template <class Real>
-void run(const Inputs& in, ffi::RemainingRets results, Activation activation, Loss loss) {
-  const Problem<Real> problem{
-      extent(in.index, 0), extent(in.index, 1),   extent(in.table, 0),
-      extent(in.skip, 0),  extent(in.readout, 0), extent(in.readout, 1),
-      {data<Real>(in.table), data<Real>(in.bias), data<Real>(in.readout), data<Real>(in.skip),
-       data<Real>(in.out_bias), data<Real>(in.coef)},
-      data<int32_t>(in.index), data<int32_t>(in.labels), data<Real>(in.weights), activation, loss};
+void run(ffi::RemainingArgs args, ffi::RemainingRets results, Activation activation, Loss loss) {
+  const auto arg = [&](int i) { return *args.get<ffi::AnyBuffer>(i); };
+  const auto real = [&](int i) { return data<Real>(arg(i)); };
   const auto result = [&](int i) { return data<Real>(**results.get<ffi::AnyBuffer>(i)); };
+  const ffi::AnyBuffer table = arg(0), readout = arg(2), skip = arg(3), index = arg(6);
+  Problem<Real> problem{extent(index, 0),   extent(index, 1),   extent(table, 0), extent(skip, 0),
+                        extent(readout, 0), extent(readout, 1), activation,       loss,
+                        {real(0), real(1), real(2), real(3), real(4), real(5)},   data<int32_t>(index)};
+  const bool has_loss = args.size() == 9;
+  if (args.size() == 7) problem.outputs = result(0);
+  if (args.size() == 8) problem.d_outputs = real(7);
+  if (has_loss) {
+    problem.labels = data<int32_t>(arg(7));
+    problem.weights = real(8);
+  }
+  Fold<Real> gradients;
+  if (results.size() > 1) {
+    const int at = has_loss;
+    gradients = {result(at), result(at + 1), result(at + 2), result(at + 3), result(at + 4), result(at + 5)};
+    problem.gradients = &gradients;
+  }
 
   static thread_local Kernel<Real> kernel;
-  Score score;
-  if (results.size() == 1) {
-    score = kernel.run(problem, nullptr);
-  } else {
-    const Fold<Real> gradients{result(1), result(2), result(3), result(4), result(5), result(6)};
-    score = kernel.run(problem, &gradients);
+  const Score score = kernel.run(problem, threads);
+  if (has_loss) {
+    result(0)[0] = Real(score.loss);
+    result(0)[1] = Real(score.correct);
   }
-  result(0)[0] = Real(score.loss);
-  result(0)[1] = Real(score.correct);
 }
 
 ffi::Error dispatch(ffi::RemainingArgs args, ffi::RemainingRets results, int32_t activation, int32_t loss) {
-  const auto arg = [&](int i) { return *args.get<ffi::AnyBuffer>(i); };
-  const Inputs in{arg(0), arg(1), arg(2), arg(3), arg(4), arg(5), arg(6), arg(7), arg(8)};
-  const auto typed = in.table.element_type() == ffi::DataType::F64 ? run<double> : run<float>;
-  typed(in, results, Activation(activation), Loss(loss));
+  const bool is_double = args.get<ffi::AnyBuffer>(0)->element_type() == ffi::DataType::F64;
+  (is_double ? run<double> : run<float>)(args, results, Activation(activation), Loss(loss));
   return ffi::Error::Success();
 }
 
@@ -62,6 +71,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(groklab_fold, groklab::dispatch,
                                   .RemainingRets()
                                   .Attr<int32_t>("activation")
                                   .Attr<int32_t>("loss"));
+
+extern "C" void groklab_set_threads(int count) { groklab::threads = count; }
 
 // 0 for the baseline, 1 for AVX2, 2 for AVX-512. Only the baseline build is safe to ask.
 extern "C" int groklab_cpu_level() {

@@ -1,148 +1,55 @@
-// The loss and gradients of a folded model; groklab/engine/fold.py is its plain reference.
-//
-//   logits = act(lookup(table, bias)) * readout + lookup(skip, out_bias)
-//
-// Examples go through in tiles, forward and straight back, so activations never leave the cache.
+// Splits a problem into shards and adds them up. The split and the order of the sum depend on the
+// problem's size alone, so any number of threads gives the same bits.
 #pragma once
 
-#include "activations.h"
-#include "lookup.h"
-#include "losses.h"
+#include <thread>
+
+#include "shard.h"
 
 namespace groklab {
-
-// The differentiable arrays, row-major: `const Real` for their values, `Real` for their gradients.
-template <class Real>
-struct Fold {
-  Real* table;     // [table_rows, hidden]
-  Real* bias;      // [hidden]
-  Real* readout;   // [hidden, classes]
-  Real* skip;      // [skip_rows, classes], where skip_rows is table_rows or 0
-  Real* out_bias;  // [classes]
-  Real* coef;      // [examples, terms], or null for all ones
-};
-
-template <class Real>
-struct Problem {
-  int examples, terms, table_rows, skip_rows, hidden, classes;
-  Fold<const Real> fold;
-  const int32_t* index;   // [examples, terms]
-  const int32_t* labels;  // [examples]
-  const Real* weights;    // [examples]; zero marks padding
-  Activation activation;
-  Loss loss;
-};
-
-struct Score {
-  double loss = 0;  // the weighted sum
-  int64_t correct = 0;
-};
 
 template <class Real>
 class Kernel {
  public:
-  // Evaluates only, if `gradients` is null.
-  Score run(const Problem<Real>& problem, const Fold<Real>* gradients) {
+  Score run(const Problem<Real>& problem, int threads) {
     const FlushDenormals flush;
-    problem_ = problem;
-    read_weights();
-    if (gradients) zero_gradients();
-    Score score;
-    for (int first = 0; first < problem.examples; first += kTile) {
-      const int count = std::min(kTile, problem.examples - first);
-      forward(first, count);
-      differentiate_loss(first, count, score);
-      if (gradients) backward(first, count, gradients->coef);
+    weights_.read(problem);
+    const int count = shard_count(problem);
+    threads = std::min(threads, count);
+    if (int(shards_.size()) <= threads) shards_.resize(threads + 1);
+    const int64_t tiles = (problem.examples + kTile - 1) / kTile;
+    const auto start_of = [&](int shard) { return int(std::min<int64_t>(problem.examples, tiles * shard / count * kTile)); };
+
+    Shard<Real>& total = shards_[0];
+    for (int done = 0; done < count; done += threads) {
+      const int wave = std::min(threads, count - done), slot = done > 0;
+      const auto run_shard = [&](int i) { shards_[slot + i].run(problem, weights_, start_of(done + i), start_of(done + i + 1)); };
+      std::vector<std::thread> helpers;
+      for (int i = 1; i < wave; ++i) helpers.emplace_back(run_shard, i);
+      run_shard(0);
+      for (std::thread& helper : helpers) helper.join();
+      for (int i = 1; i < slot + wave; ++i) {
+        total.score.loss += shards_[i].score.loss;
+        total.score.correct += shards_[i].score.correct;
+        if (problem.gradients) total.gradient.add(shards_[i].gradient);
+      }
     }
-    if (gradients) write_gradients(*gradients);
-    return score;
+    if (problem.gradients) total.gradient.write(*problem.gradients);
+    return total.score;
   }
 
  private:
-  static constexpr int kTile = 48;
-
-  void read_weights() {
-    const auto& [table, bias, readout, skip, out_bias, coef] = problem_.fold;
-    hidden_.read(table, problem_.table_rows, bias, problem_.hidden);
-    skip_.read(skip, problem_.skip_rows, out_bias, problem_.classes);
-    readout_.read(readout, problem_.hidden, problem_.classes);
-    for (auto* tile : {&activations_, &slopes_, &d_activations_}) tile->resize(kTile, problem_.hidden);
-    logits_.resize(kTile, problem_.classes);
+  // A shard must outweigh starting a thread, and adding up its own copy of the table's gradient.
+  static int shard_count(const Problem<Real>& problem) {
+    const double per_unit = double(problem.examples) * problem.classes;
+    const double worthwhile = std::min(per_unit * problem.hidden / 12e6, per_unit / (200.0 * (problem.table_rows + 1)));
+    int count = 1;
+    while (2 * count <= std::min(worthwhile, 16.0)) count *= 2;
+    return count;
   }
 
-  // The backward products use the transposed readout: the classes are then rows, and need no padding.
-  void zero_gradients() {
-    hidden_.zero_gradients();
-    skip_.zero_gradients();
-    readout_t_.read_transposed(problem_.fold.readout, problem_.hidden, problem_.classes);
-    d_readout_t_.zero(problem_.classes, problem_.hidden);
-  }
-
-  void write_gradients(const Fold<Real>& gradients) const {
-    hidden_.write_gradients(gradients.table, gradients.bias);
-    skip_.write_gradients(gradients.skip, gradients.out_bias);
-    d_readout_t_.write_transposed(gradients.readout);
-  }
-
-  Terms<Real> terms_of(int example) const {
-    const size_t offset = size_t(example) * problem_.terms;
-    const Real* coef = problem_.fold.coef;
-    return {problem_.terms, problem_.index + offset, coef ? coef + offset : nullptr};
-  }
-
-  template <Activation kActivation>
-  void gather_tile(int first, int count) {
-    for (int i = 0; i < count; ++i) {
-      Vec<Real>*values = activations_[i], *slopes = slopes_[i], *logits = logits_[i];
-      hidden_.gather(terms_of(first + i), [=](int v, Vec<Real> sum) GROKLAB_INLINE {
-        const auto activated = activate<kActivation, Real>(sum);
-        values[v] = activated.value;
-        slopes[v] = activated.slope;
-      });
-      skip_.gather(terms_of(first + i), [=](int v, Vec<Real> sum) { logits[v] = sum; });
-    }
-  }
-
-  void forward(int first, int count) {
-    switch (problem_.activation) {
-      case Activation::kRelu: gather_tile<Activation::kRelu>(first, count); break;
-      case Activation::kGelu: gather_tile<Activation::kGelu>(first, count); break;
-      case Activation::kSquare: gather_tile<Activation::kSquare>(first, count); break;
-    }
-    multiply<Product::kAdd>(activations_.top(count), readout_, logits_);
-  }
-
-  // Leaves the gradient of the logits in their place.
-  void differentiate_loss(int first, int count, Score& score) {
-    for (int i = 0; i < count; ++i) {
-      const Real weight = problem_.weights[first + i];
-      LogitRow<Real> row(logits_[i], problem_.classes, problem_.labels[first + i]);
-      const Real loss = row.differentiate(problem_.loss, weight);
-      score.loss += double(weight) * loss;
-      score.correct += weight > 0 && row.correct() && !std::isnan(loss);
-    }
-  }
-
-  void backward(int first, int count, Real* d_coef) {
-    const Strided<Real> d_logits = logits_.top(count);
-    multiply<Product::kAdd>(d_logits.transposed(), activations_, d_readout_t_);
-    multiply<Product::kOverwrite>(d_logits, readout_t_, d_activations_);
-    if (d_coef) d_coef_lanes_.zero(count, problem_.terms * kLanes<Real>);
-    for (int i = 0; i < count; ++i) {
-      const Vec<Real>*d_values = d_activations_[i], *slopes = slopes_[i], *d_row = logits_[i];
-      Vec<Real>* lanes = d_coef ? d_coef_lanes_[i] : nullptr;
-      hidden_.scatter(terms_of(first + i), [=](int v) { return d_values[v] * slopes[v]; }, lanes);
-      skip_.scatter(terms_of(first + i), [=](int v) { return d_row[v]; }, lanes);
-      for (int k = 0; d_coef && k < problem_.terms; ++k) {
-        d_coef[size_t(first + i) * problem_.terms + k] = sum_lanes<Real>(lanes[k]);
-      }
-    }
-  }
-
-  Problem<Real> problem_;
-  Lookup<Real> hidden_, skip_;
-  Matrix<Real> readout_, readout_t_, d_readout_t_;
-  Matrix<Real> activations_, slopes_, logits_, d_activations_, d_coef_lanes_;  // one tile each
+  Packed<Real> weights_;
+  std::vector<Shard<Real>> shards_;
 };
 
 }  // namespace groklab

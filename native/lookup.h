@@ -15,36 +15,21 @@ struct Terms {
   Real coefficient(int k) const { return coef ? coef[k] : 1; }
 };
 
+// A table without rows leaves the bias alone. The gradient of a Lookup is another Lookup.
 template <class Real>
-class Lookup {
- public:
-  // A table without rows leaves the bias alone.
-  void read(const Real* table, int rows, const Real* bias, int width) {
-    rows_ = rows;
-    table_.read(table, rows, width);
-    bias_.read(bias, 1, width);
-  }
-
-  void zero_gradients() {
-    d_table_.zero(rows_, bias_.columns());
-    d_bias_.zero(1, bias_.columns());
-  }
-
-  void write_gradients(Real* d_table, Real* d_bias) const {
-    d_table_.write(d_table);
-    d_bias_.write(d_bias);
-  }
+struct Lookup {
+  Matrix<Real> table, bias;
 
   // Calls store(v, sum) for each vector v of the example's sum.
   template <class Store>
   void gather(Terms<Real> terms, Store store) const {
-    const int count = rows_ ? terms.count : 0;
-    in_strips<4>(bias_.vectors(), [&](auto width, int first) GROKLAB_INLINE {
+    const int count = table.rows() ? terms.count : 0;
+    in_strips<kStrip>(bias.vectors(), [&](auto width, int first) GROKLAB_INLINE {
       constexpr int kWidth = decltype(width)::value;
       Vec<Real> sums[kWidth];
-      GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) sums[v] = bias_[0][first + v];
+      GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) sums[v] = bias[0][first + v];
       for (int k = 0; k < count; ++k) {
-        const Vec<Real>* row = table_[terms.index[k]] + first;
+        const Vec<Real>* row = table[terms.index[k]] + first;
         const Real coefficient = terms.coefficient(k);
         GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) sums[v] += coefficient * row[v];
       }
@@ -55,30 +40,29 @@ class Lookup {
   // Carries delta(v), the gradient of the example's sum, back. `d_coef` holds a vector per term,
   // whose lanes add up to that coefficient's gradient.
   template <class Delta>
-  void scatter(Terms<Real> terms, Delta delta, Vec<Real>* d_coef) {
-    const int count = rows_ ? terms.count : 0;
-    in_strips<4>(bias_.vectors(), [&](auto width, int first) GROKLAB_INLINE {
+  void scatter(Terms<Real> terms, Delta delta, Lookup& gradient, Vec<Real>* d_coef) const {
+    const int count = table.rows() ? terms.count : 0;
+    in_strips<kStrip>(bias.vectors(), [&](auto width, int first) GROKLAB_INLINE {
       constexpr int kWidth = decltype(width)::value;
       Vec<Real> deltas[kWidth];
-      Vec<Real>* d_bias = d_bias_[0] + first;
+      Vec<Real>* d_bias = gradient.bias[0] + first;
       GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) deltas[v] = delta(first + v);
       GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) d_bias[v] += deltas[v];
       for (int k = 0; k < count; ++k) {
-        const Vec<Real>* row = table_[terms.index[k]] + first;
-        Vec<Real>* d_row = d_table_[terms.index[k]] + first;
+        const Vec<Real>* row = table[terms.index[k]] + first;
+        Vec<Real>* d_row = gradient.table[terms.index[k]] + first;
         const Real coefficient = terms.coefficient(k);
         GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) d_row[v] += coefficient * deltas[v];
         if (!terms.coef) continue;
-        Vec<Real> products = d_coef[k];
-        GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) products += row[v] * deltas[v];
-        d_coef[k] = products;
+        Vec<Real> products[2] = {d_coef[k]};  // two chains hide each other's latency
+        GROKLAB_UNROLL for (int v = 0; v < kWidth; ++v) products[v % 2] += row[v] * deltas[v];
+        d_coef[k] = products[0] + products[1];
       }
     });
   }
 
  private:
-  int rows_ = 0;
-  Matrix<Real> table_, bias_, d_table_, d_bias_;
+  static constexpr int kStrip = kVectorRegisters / 2;
 };
 
 }  // namespace groklab

@@ -52,6 +52,10 @@ class Matrix {
     }
   }
 
+  void add(const Matrix& other) {
+    for (size_t i = 0; i < storage_.size(); ++i) storage_[i].vector += other.storage_[i].vector;
+  }
+
   void write(Real* target) const {
     for (int i = 0; i < rows_; ++i) std::copy_n(scalars(i), columns_, target + size_t(i) * columns_);
   }
@@ -68,6 +72,7 @@ class Matrix {
   const Real* scalars(int row) const { return reinterpret_cast<const Real*>((*this)[row]); }
   Strided<Real> top(int rows) const { return {scalars(0), rows, columns_, stride_ * kLanes<Real>, 1}; }
 
+  int rows() const { return rows_; }
   int columns() const { return columns_; }
   int vectors() const { return vectors_; }
 

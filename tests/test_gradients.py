@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from groklab.engine import objective as objective_module
 from groklab.engine.architecture import Architecture
-from groklab.engine.fold import Fold, fold_logits
+from groklab.engine.fold import Fold, fold_outputs
 from groklab.engine.initial import initial_weights
 from groklab.engine.kernels import available_kernels
 from groklab.engine.loop import rows_of
@@ -62,7 +62,7 @@ def assert_matches_textbook(settings):
         table.operands[chosen],
         table.labels[chosen],
     )
-    kernels = KERNELS if model.folds else ()
+    kernels = KERNELS if model.folds else KERNELS[-1:] if model.kind == "transformer" else ()
     for kernel, dtype in [(None, "float32"), *itertools.product(kernels, TOLERANCE)]:
         objective = Objective.of(config, model, kernel)
         (score, found), evaluated = jax.jit(
@@ -144,7 +144,7 @@ def test_kernel_matches_its_reference_at_any_size(kernel, sizes, activation, los
 
     def reference(fold):
         right = labels[:, None] == np.arange(classes)
-        return LOSSES[loss](fold_logits(fold, index, activation), right) @ shares
+        return LOSSES[loss](fold_outputs(fold, index, activation), right) @ shares
 
     value, gradients = jax.jit(jax.value_and_grad(reference))(fold)
     score, *found = call_kernel(

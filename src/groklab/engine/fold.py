@@ -27,7 +27,7 @@ class Fold(NamedTuple):
     coef: Array  # [examples, terms], or empty when every coefficient is 1
 
 
-def fold_logits(fold: Fold, index: Array, activation: str) -> Array:
+def fold_outputs(fold: Fold, index: Array, activation: str) -> Array:
     """The native kernel's reference, and its fallback."""
 
     def lookup(table: Array, bias: Array) -> Array:

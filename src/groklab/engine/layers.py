@@ -25,8 +25,11 @@ def dense(weights: Weights, name: str, x: Array) -> Array:
     return x @ weights[f"{name}.weight"] + bias_of(weights, name)
 
 
+def inverse_deviation(x: Array) -> Array:
+    variance = jnp.square(x - x.mean(axis=-1, keepdims=True)).mean(axis=-1, keepdims=True)
+    return jax.lax.rsqrt(variance + 1e-5)
+
+
 def layer_norm(weights: Weights, name: str, x: Array) -> Array:
-    centred = x - x.mean(axis=-1, keepdims=True)
-    variance = jnp.square(centred).mean(axis=-1, keepdims=True)
-    normalised = centred * jax.lax.rsqrt(variance + 1e-5)
+    normalised = (x - x.mean(axis=-1, keepdims=True)) * inverse_deviation(x)
     return normalised * weights[f"{name}.gain"] + weights[f"{name}.offset"]

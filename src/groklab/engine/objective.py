@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self, TypeVar
 
 import jax
@@ -12,13 +13,13 @@ from jax import Array
 from groklab.config.schema import Config
 from groklab.engine import forward
 from groklab.engine.architecture import Architecture
-from groklab.engine.fold import Fold, fold_logits
+from groklab.engine.fold import Fold, fold_outputs
 from groklab.engine.layers import Weights
 from groklab.engine.losses import LOSSES, margins
-from groklab.engine.models import mlp, transformer
-from groklab.engine.native import call_kernel
+from groklab.engine.models import first_block, mlp, transformer
+from groklab.engine.native import call_kernel, native_outputs
 
-BLOCK_ROWS = 2048
+BLOCK_ROWS = 4096
 
 Sums = TypeVar("Sums")
 
@@ -47,16 +48,16 @@ class Objective:
             loss = "stablemax"
         elif loss == "cross_entropy" and config.train.precision == "float32_textbook":
             loss = "textbook_cross_entropy"
-        return cls(model, loss, kernel if model.folds else None)
+        return cls(model, loss, kernel if model.folds or first_block.serves(model) else None)
 
     def score(self, weights: Weights, rows: Rows) -> Score:
-        if self.kernel:
+        if self.kernel and self.model.folds:
             (score,) = self._native(*self._fold(weights, rows), rows, differentiate=False)
             return Score(*score)
         return _sum_over_blocks(lambda block: Score(*self._plain(weights, block)), rows)
 
     def score_and_gradient(self, weights: Weights, rows: Rows) -> tuple[Score, Weights]:
-        if self.kernel:
+        if self.kernel and self.model.folds:
             fold, pull_back, index = jax.vjp(lambda w: self._fold(w, rows), weights, has_aux=True)
             score, *gradients = self._native(fold, index, rows, differentiate=True)
             return Score(*score), pull_back(Fold(*gradients))[0]
@@ -81,7 +82,11 @@ class Objective:
 
     def _plain(self, weights: Weights, rows: Rows) -> tuple[Array, Array]:
         if self.model.folds:
-            logits = fold_logits(*self._fold(weights, rows), self.model.activation)
+            logits = fold_outputs(*self._fold(weights, rows), self.model.activation)
+        elif self.kernel:
+            apply = partial(native_outputs, self.kernel)
+            features = transformer.features(self.model, weights, rows.operands, apply)
+            logits = features @ weights["unembed"]
         else:
             logits = forward.logits(self.model, weights, rows.operands)
         right = rows.labels[:, None] == jnp.arange(logits.shape[1])

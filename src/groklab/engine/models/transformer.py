@@ -10,6 +10,7 @@ from jax import Array
 from groklab.engine.architecture import Architecture
 from groklab.engine.fold import Fold, position_index
 from groklab.engine.layers import ACTIVATIONS, Weights, bias_of, dense, layer_norm
+from groklab.engine.models.first_block import ApplyFold, FirstBlock
 
 
 def _attend(model: Architecture, weights: Weights, block: str, queries: int, x: Array) -> Array:
@@ -34,15 +35,22 @@ def _feed_forward(model: Architecture, weights: Weights, block: str, x: Array) -
     return dense(weights, f"{block}.down", hidden)
 
 
-def features(model: Architecture, weights: Weights, operands: Array) -> Array:
+def features(
+    model: Architecture, weights: Weights, operands: Array, apply: ApplyFold | None = None
+) -> Array:
+    """With `apply`, which evaluates a fold, the first block is folded."""
+
     def residual(x: Array, norm: str, branch: Callable[[Array], Array]) -> Array:
         update = branch(layer_norm(weights, norm, x) if model.norm == "pre" else x)
         x = x[-len(update) :] + update
         return layer_norm(weights, norm, x) if model.norm == "post" else x
 
-    tokens = jnp.pad(operands.T, ((0, 1), (0, 0)), constant_values=model.tokens)
-    x = weights["embed"][tokens] + weights["position"][:, None]
-    for layer in range(model.layers):
+    if apply:
+        x = FirstBlock(model, weights, apply).outputs(operands)
+    else:
+        tokens = jnp.pad(operands.T, ((0, 1), (0, 0)), constant_values=model.tokens)
+        x = weights["embed"][tokens] + weights["position"][:, None]
+    for layer in range(bool(apply), model.layers):
         block = f"block{layer}"
         queries = 1 if layer == model.layers - 1 else len(x)  # only the last position is read
         x = residual(x, f"{block}.attention_norm", partial(_attend, model, weights, block, queries))
