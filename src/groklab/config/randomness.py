@@ -11,6 +11,8 @@ class Stream(IntEnum):
     WEIGHTS = 2
     BATCHES = 3
     LABEL_NOISE = 4
+    FAMILIES = 5
+    SETTINGS = 6
 
 
 def random_state(stream: Stream, *seeds: int) -> np.random.RandomState:

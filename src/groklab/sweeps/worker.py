@@ -11,9 +11,12 @@ import pickle
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
+
+from platformdirs import user_cache_path
 
 from groklab.config.schema import Config
 from groklab.runs.checkpoint import Checkpoint
@@ -25,6 +28,16 @@ ONE_CORE = {
     "OPENBLAS_NUM_THREADS": "1",
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
 }
+CACHE_BYTES = 2**28
+
+
+def _program_cache() -> dict[str, str]:
+    """JAX keeps compiled programs on disk, and drops the least recently used."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(user_cache_path("groklab") / "programs"),
+        "JAX_COMPILATION_CACHE_MAX_SIZE": str(CACHE_BYTES),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
 
 class TrainingError(Exception):
@@ -41,7 +54,7 @@ class Worker:
             [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | ONE_CORE,
+            env=_program_cache() | os.environ | ONE_CORE,
             start_new_session=True,  # Ctrl-C is for the parent, which saves checkpoints first
         )
         self._waiter = ThreadPoolExecutor(max_workers=1)
@@ -82,6 +95,8 @@ def serve() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
     sys.path += sys.argv[1:]  # a plug-in may import its author's other files
+    # A cache that is damaged, full or read-only costs a compilation and nothing else.
+    warnings.filterwarnings("ignore", "Error .* persistent compilation cache")
     requests: SimpleQueue[bytes] = SimpleQueue()
 
     def read_until_closed() -> None:

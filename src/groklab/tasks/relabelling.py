@@ -1,0 +1,115 @@
+"""Recognises tables that differ only in the names of their tokens and classes.
+
+Tokens are renamed alike in every position, as a shared embedding sees them, and the positions may
+be reordered. So modhalf is modadd, and modsub is not. The search is the usual one for canonical
+labelling: refine colours, single out a token where they tie, and skip what symmetry repeats.
+"""
+
+import hashlib
+import itertools
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groklab.config.schema import TaskConfig
+from groklab.tasks.build import build_table
+from groklab.tasks.table import Integers, Table
+
+MAX_SEARCHED_ROWS = 20_000  # in a larger table, only the classes are renamed
+MAX_REORDERED_POSITIONS = 3
+
+Colours = NDArray[np.uint64]
+
+
+def _scrambled(values: Colours, salt: int) -> Colours:
+    """Sums of scrambled colours stand for multisets. A collision would only slow the search."""
+    values = (values + np.uint64(salt)) * np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+    return values ^ (values >> np.uint64(29))
+
+
+def _totals(keys: Integers, values: Colours, size: int) -> Colours:
+    totals = np.zeros(size, np.uint64)
+    np.add.at(totals, keys, values)
+    return totals
+
+
+def _refined(table: Table, colours: Colours) -> Colours:
+    """Colours each token by the rows that it stands in, until that tells no more apart."""
+    while True:
+        rows = (table.operands[:, 0] == table.operands[:, -1]).astype(np.uint64)
+        for column in table.operands.T:
+            rows = _scrambled(rows, 1) + colours[column]
+        rows = _scrambled(rows, 2)
+        rows += _scrambled(_totals(table.labels, rows, table.classes), 3)[table.labels]
+        finer = _scrambled(colours, 4)
+        for position, column in enumerate(table.operands.T):
+            finer += _totals(column, _scrambled(rows, 5 + position), table.tokens)
+        if len(np.unique(finer)) <= len(np.unique(colours)):
+            return colours
+        colours = finer
+
+
+def _spelled(table: Table, names: Integers) -> str:
+    """A hash of the sorted rows under new token names, with classes numbered as they appear."""
+    operands = names[table.operands]
+    order = np.lexsort(operands.T)
+    labels = table.labels[order]
+    first_rows = np.unique(labels, return_index=True)[1]
+    rows = np.column_stack([operands[order], first_rows[labels]]).astype("<i4")
+    return hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest()
+
+
+def _orbit(tokens: list[int], symmetries: list[Integers]) -> set[int]:
+    reached, fresh = set(tokens), set(tokens)
+    while fresh := {int(s[token]) for s in symmetries for token in fresh} - reached:
+        reached |= fresh
+    return reached
+
+
+def _least_spelling(table: Table) -> str:
+    leaves: dict[str, tuple[list[int], Integers]] = {}
+    symmetries: list[Integers] = []
+
+    def search(colours: Colours, path: list[int]) -> int:
+        """Returns the depth at which the search has something new to try."""
+        colours = _refined(table, colours)
+        _, names, sizes = np.unique(colours, return_inverse=True, return_counts=True)
+        if sizes.max() == 1:
+            twin_path, twin_names = leaves.setdefault(_spelled(table, names), (path, names))
+            if twin_path is path:
+                return len(path)
+            symmetries.append(np.argsort(twin_names)[names])
+            return next(i for i, (a, b) in enumerate(zip(path, twin_path, strict=False)) if a != b)
+        tried: list[int] = []
+        for token in np.flatnonzero(names == sizes.argmax()).tolist():
+            if token not in _orbit(tried, [s for s in symmetries if (s[path] == path).all()]):
+                tried.append(token)
+                singled_out = _scrambled(colours + (np.arange(table.tokens) == token), 0)
+                if (depth := search(singled_out, [*path, token])) < len(path):
+                    return depth
+        return len(path)
+
+    search(np.zeros(table.tokens, np.uint64), [])
+    return min(leaves)
+
+
+def canonical_hash(table: Table) -> str:
+    """Equal for two tables exactly if renaming and reordering turns one into the other."""
+    if table.rows > MAX_SEARCHED_ROWS:
+        return _spelled(table, np.arange(table.tokens))
+    orders = itertools.permutations(range(table.positions))
+    if table.positions > MAX_REORDERED_POSITIONS:
+        orders = itertools.islice(orders, 1)  # type: ignore[assignment]
+    return min(_least_spelling(replace(table, operands=table.operands[:, o])) for o in orders)
+
+
+@lru_cache(maxsize=4096)
+def _canonical_task(task: TaskConfig) -> str:
+    return canonical_hash(build_table(task))
+
+
+def canonical_task(task: TaskConfig) -> str:
+    return _canonical_task(task.model_copy(update={"train_fraction": 0.5}))
