@@ -1,5 +1,6 @@
 """One made-up run, written in each shape that people log in. It memorises at 200, groks at 1200."""
 
+import gzip
 import io
 import json
 import zipfile
@@ -30,6 +31,11 @@ LONG = LOG.melt("step", var_name="metric")
 BY_SPLIT = LONG.assign(metric=LONG["metric"].str[:-4]).set_axis(["step", "split", "acc"], axis=1)
 BOTH = pd.concat([LOG.assign(seed=3), OTHER.assign(seed=4)])
 
+SHIFTED = OTHER.assign(step=[50, 150, 250, 550, 1050, 1250, 1501])  # shares no step with LOG
+RESULTS = pd.DataFrame(
+    {"steps": [900, 4000, 700, 2500], "train_acc": 1, "test_acc": [1, 0.2, 1, 1]}
+)
+
 
 def csv(frame, **options):
     return frame.to_csv(index=False, **options)
@@ -47,6 +53,28 @@ def npz(**arrays):
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)
     return buffer.getvalue()
+
+
+def padded(values):
+    return [*values, 0, 0]
+
+
+def two_levels(frame, *names):
+    return frame.set_index("step").set_axis(pd.MultiIndex.from_tuples(names), axis=1)
+
+
+def trainer_state():
+    history = []
+    for step, train, test in zip(STEPS, TRAIN, TEST, strict=True):
+        at = {"step": step, "epoch": step / 8}
+        history += [at | {"loss": 2 - train, "learning_rate": 1e-3, "grad_norm": 0.1}] * (step > 0)
+        for name, accuracy in (("train", train), ("validation", test)):
+            figures = {"accuracy": accuracy, "loss": 3 - accuracy, "steps_per_second": 9 + step}
+            history.append(at | {f"eval_{name}_{key}": value for key, value in figures.items()})
+    history.append({"step": 1500, "epoch": 187.5, "train_loss": 7, "train_runtime": 60})
+    control = {"TrainerControl": {"args": {"should_log": False}, "attributes": {}}}
+    state = {"best_metric": None, "epoch": 187.5, "global_step": 1500, "eval_steps": 100}
+    return state | {"log_history": history, "max_steps": 1500, "stateful_callbacks": control}
 
 
 def imported(content, *flags, suffix=None):
@@ -125,6 +153,7 @@ ONE_RUN = {
         )
     ),
     "resumed": csv(pd.concat([OTHER[:6], LOG[3:]])),
+    "resumed early": csv(pd.concat([OTHER[:4], LOG[1:]])),
     "long": csv(LONG),
     "by split": csv(BY_SPLIT),
     "by split and metric": csv(BY_SPLIT.rename(columns={"acc": "value"}).assign(name="accuracy")),
@@ -167,6 +196,37 @@ ONE_RUN = {
     "parquet": LOG.to_parquet(),
     "parquet with an index": LOG.set_index("step").to_parquet(),
     "npz": npz(**LOG.astype("float32"), notes=np.array([{}, {}]), p=97),
+    "npz, padded": npz(steps=padded(STEPS), train_acc=padded(TRAIN), test_acc=padded(TEST)),
+    "npz, with an unused row": npz(
+        steps=STEPS, train_acc=[TRAIN, [0] * 7], test_acc=[TEST, [0] * 7]
+    ),
+    "turned, saved twice": pd.read_csv(io.StringIO(LOG.T.to_csv())).to_csv(),
+    "turned under a title": "Grokking, run 7\n" + LOG.set_index("step").T.to_csv(),
+    "cut before an exponent": csv(LOG, float_format="%.3e") + "1600,1.000e+00,9.9",
+    "cut before a sign": csv(LOG.assign(test_acc=[f"{v:.1%}" for v in TEST])) + "1600,1.0,99",
+    "two-row header": two_levels(LOG, ("train", "acc"), ("test", "acc")).to_csv(),
+    "two-row header, metric first": two_levels(LOG, ("acc", "train"), ("acc", "val")).to_csv(),
+    "merged header cells": "step,train,,test,\n,loss,acc,loss,acc\n"
+    + csv(LOG.assign(a=1, b=2)[["step", "a", "train_acc", "b", "test_acc"]], header=False),
+    "a row of units": csv(PERCENT).replace("\n", "\ncount,%,%\n", 1),
+    "spaces only": csv(LOG, sep=" "),
+    "aligned": "Test accuracy by step\n" + LOG.to_string(index=False),
+    "savetxt": "# " + csv(LOG.astype(float), sep=" ", float_format="%.18e"),
+    "not measured": csv(LOG.assign(test_acc=[-1, 0.008, -1, *TEST[3:]])),
+    "footer": CSV + "Training finished,,\n",
+    "summary rows": CSV + "\nbest,1.0,0.99\nmean,0.8,0.4\nDone in 5 s\nBye",
+    "a lost loss in the first column": csv(
+        LOG[:6].assign(loss=[1] * 5 + [None])[["loss", *LOG]], na_rep="nan"
+    ),
+    "parquet with lists": LOG.assign(histogram=[[1, 2]] * 7).to_parquet(),
+    "trainer state": trainer_state(),
+    "checkpoint steps": {"checkpoint_steps": STEPS, "train_accs": TRAIN, "test_accs": TEST},
+    "sorted as text": csv(LOG.sort_values("step", key=lambda steps: steps.astype(str))),
+    "halves swapped": csv(pd.concat([LOG[4:], LOG[:4]])),
+    "schedules and flags": csv(
+        LOG.assign(lr=np.linspace(1, 0, 7), phase=[*"aaabbbb"], is_best=[1, 0, 1, 1, 1, 1, 1])
+    ),
+    "numbered rows": csv(LOG.assign(id=range(1, 8))),
 }
 
 
@@ -235,6 +295,26 @@ UNCLEAR = {
         "0.25",
         "--steps-per-epoch=400",
     ),
+    "val_step beside epochs": (
+        csv(LOG.rename(columns={"step": "epoch"}).assign(val_step=range(7))),
+        "'epoch', 'val_step'",
+        "--step=epoch",
+    ),
+    "tokens or whole answers": (
+        csv(LOG.rename(columns={"test_acc": "val_exact_match"}).assign(val_token_acc=1)),
+        "'val_exact_match', 'val_token_acc'",
+        "--test-acc=val_exact_match",
+    ),
+    "turned, with the steps in an unnamed row": (
+        LOG.rename(columns={"step": "Unnamed: 0"}).T.to_csv(),
+        "'Unnamed: 0'",
+        "--step=Unnamed: 0",
+    ),
+    "named checkpoints": (
+        csv(LOG.assign(model=[f"ckpt-{step}" for step in STEPS])),
+        "a row per 'model'",
+        "--run=none",
+    ),
     "steps within epochs": (
         csv(LOG.assign(step=[0, 1, 2, 0, 1, 2, 3], epoch=STEPS)),
         "'epoch'",
@@ -264,6 +344,25 @@ BAD = {
     "clash": (CSV.replace("500,1.0,0.125", "500,1.0,0.125\n500,1.0,0.99"), "--run"),
     "lengths": ({"step": STEPS, "train_acc": TRAIN, "test_acc": TEST[::2]}, "test_acc has 4"),
     "square": (npz(steps=[0, 1, 2], train_acc=np.eye(3), test_acc=np.eye(3)), "could be time"),
+    "a stray value": (CSV.replace("0.125", "2.0"), "test_acc is 2 at 500"),
+    "a stray row": (CSV + "1600,100,99\n", "could be fractions"),
+    "a stray value beside percent": (csv(LOG * [1, 1, 100]).replace("0.6", "2"), "units differ"),
+    "a unit per run": (csv(pd.concat([LOG.assign(seed=0), PERCENT.assign(seed=1)])), "some of its"),
+    "results by name": (csv(RESULTS.assign(run=[*"abcd"], steps=9000)), "table of results"),
+    "results of a grid": (
+        csv(RESULTS.assign(wd=[1, 1, 2, 2], seed=[0, 1, 0, 1]).sort_values("steps")),
+        "table of results",
+    ),
+    "results by any setting": (csv(RESULTS.assign(gain=[1, 2, 3, 4])), "table of results"),
+    "one result": (csv(RESULTS[:1]), "no curve"),
+    "two kinds of accuracy": (
+        csv(
+            LOG.set_axis(["step", "train_seq_acc", "val_seq_acc"], axis=1).assign(
+                train_token_acc=1, val_token_acc=1
+            )
+        ),
+        "'val_seq_acc', 'val_token_acc'",
+    ),
     "not a zip": (b"PK" + bytes(30), "cannot be read"),
     "a number": ("[1, 2]", "neither named lists"),
 }
@@ -335,6 +434,9 @@ def test_tensorboard_events_as_a_file_or_a_folder():
         write(f"all/seed{seed}/validation", {"acc": test})
     assert milestones(cli("import", *Path("one").iterdir(), "--json")) == [(200, 1200)]
     assert milestones(cli("import", "all", "--json")) == [(200, 1200), (200, 1500)]
+    for folder, test in (("best_run", TEST), ("test_run", LATER)):
+        write(f"named/{folder}", {"train/acc": TRAIN, "val/acc": test})
+    assert milestones(cli("import", "named", "--json")) == [(200, 1200), (200, 1500)]
 
 
 def test_a_log_past_the_limit_is_refused_before_it_is_read():
@@ -348,6 +450,120 @@ def test_a_packed_log_is_limited_by_its_unpacked_size(monkeypatch):
     with zipfile.ZipFile("log.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("step.npy", bytes(20_000))
     assert "once unpacked" in cli("import", "log.npz").err
+
+
+def test_gzip_is_read_up_to_the_limit(monkeypatch):
+    for name, text in (("log.csv.gz", CSV), ("log.jsonl.gz", lines(LOG))):
+        Path(name).write_bytes(gzip.compress(text.encode()))
+        assert milestones(cli("import", name, "--json")) == [(200, 1200)]
+    Path("cut.csv.gz").write_bytes(Path("log.csv.gz").read_bytes()[:-9])
+    assert "cannot be read" in cli("import", "cut.csv.gz").err
+    monkeypatch.setattr(formats, "MAX_BYTES", 200)
+    assert "once unpacked" in cli("import", "log.jsonl.gz").err
+
+
+def labels(result):
+    assert result.code == 0, result.err
+    configs = [run["config"] for run in result.json]
+    return [c.get("extra", {}) | {key: c[key] for key in c.keys() & {"seed"}} for c in configs]
+
+
+@pytest.mark.parametrize(("name", "interleaved"), [("run", False), ("run", True), ("gain", False)])
+def test_labelled_runs_on_different_steps_stay_apart(name, interleaved):
+    both = pd.concat([LOG.assign(**{name: 1}), SHIFTED.assign(**{name: 2})])
+    result = imported(csv(both.sort_values("step") if interleaved else both))
+    assert milestones(result) == [(200, 1200), (250, 1501)]
+    assert labels(result) == [{name: 1}, {name: 2}]
+
+
+def test_runs_on_different_steps_are_not_merged_for_want_of_a_known_label():
+    both, expected = pd.concat([LOG, SHIFTED]), [(200, 1200), (250, 1501)]
+    assert milestones(imported(csv(both))) == expected
+    mixed = csv(both.assign(gain=[1] * 7 + [2] * 7).sort_values("step"))
+    assert "--run gain" in imported(mixed).err
+    assert milestones(imported(mixed, "--run=gain")) == expected
+    untimed = csv(BOTH.drop(columns="step").rename(columns={"seed": "wd"}))
+    assert "--run wd" in imported(untimed, "--step=row").err
+
+
+DECAYS = {
+    "fields": [LISTS | {"wd": 0.1, "seconds": 5}, OTHER.to_dict("list") | {"wd": 2, "seconds": 6}],
+    "configs": [
+        {"config": {"wd": wd, "p": 97}, "final_acc": wd / 2, "history": frame.to_dict("records")}
+        for wd, frame in ((0.1, LOG), (2, OTHER))
+    ],
+    "arrays": npz(
+        steps=STEPS, train_acc=[TRAIN] * 2, test_acc=[TEST, LATER], wds=[0.1, 2], t_gen=[1, 2]
+    ),
+}
+
+
+@pytest.mark.parametrize("content", DECAYS.values(), ids=DECAYS)
+def test_a_setting_per_run_labels_it_and_reaches_a_preset(content):
+    assert labels(imported(content)) == [{"wd": 0.1}, {"wd": 2}]
+    assert labels(imported(content, "--step=row")) == [{"wd": 0.1}, {"wd": 2}]
+    runs = imported(content, "mlp").json
+    assert [run["config"]["optimizer"]["weight_decay"] for run in runs] == [0.1, 2]
+    assert "differ in optimizer.weight_decay" in imported(content, "optimizer.weight_decay=1").err
+
+
+STATING = {
+    "columns": csv(LOG.assign(weight_decay=0.3, lr=[1e-5, *[0.01] * 6])),
+    "a line of metadata": '{"_meta": {"wd": 0.3, "lr": 0.01, "p": 0.1}}\n' + lines(LOG),
+    "a config": {"args": {"weight_decay": 0.3, "learning_rate": 0.01}, "history": LISTS},
+    "npz": npz(**LOG, wd=np.float32(0.3), lr=0.01),
+}
+
+
+@pytest.mark.parametrize("content", STATING.values(), ids=STATING)
+def test_what_a_log_states_beats_a_preset_and_yields_to_a_given_key(content, caplog):
+    (run,) = imported(content, "mlp", "optimizer.lr=0.02").json
+    assert [run["config"]["optimizer"][key] for key in ("weight_decay", "lr")] == [0.3, 0.02]
+    assert "weight_decay=0.3, which replaces the preset's 1" in caplog.text
+    assert "optimizer.lr=0.01. Kept optimizer.lr=0.02" in caplog.text
+
+
+def test_a_given_seed_cannot_replace_several():
+    assert "differ in seed" in imported(csv(BOTH), "seed=1").err
+    assert labels(imported(csv(LOG.assign(seed=3)), "seed=1")) == [{"seed": 1}]
+
+
+def test_epochs_from_0_come_with_their_convention(caplog):
+    content = {"checkpoint_epochs": STEPS, "train_accs": TRAIN, "test_accs": TEST}
+    assert milestones(imported(content, "--steps-per-epoch=8")) == [(1600, 9600)]
+    assert "epoch n is read as step 8 × n" in caplog.text
+
+
+def test_only_a_norm_is_taken_for_the_norm():
+    def w_gen(**columns):
+        return imported(csv(LOG.assign(**columns))).json[0]["w_gen"]
+
+    falling = np.arange(70, 0, -10)
+    assert [w_gen(**{name: falling}) for name in ("l2", "log/weight_norm")] == [20, 20]
+    assert w_gen(weight_norm=20) == w_gen(l2=0.01, weight_norm=falling) == 20
+    assert w_gen(l2=0.01) is w_gen(norm="pre") is w_gen(log_weight_norm=np.log(falling)) is None
+
+
+def test_a_closing_summary_is_neither_the_loss_nor_a_divergence():
+    state = trainer_state()
+    for record in state["log_history"]:
+        record.pop("eval_train_loss", None)
+    Path("trainer_state.json").write_text(json.dumps(state))
+    (run,) = groklab.import_logs("trainer_state.json")
+    assert run.trace["train_loss"].tolist()[1:] == pytest.approx([2 - a for a in TRAIN[1:]])
+    assert imported(csv(LOG.assign(loss=[*range(6), None]))).json[0]["status"] == "generalised"
+
+
+def test_padding_is_no_collapse_and_a_test_accuracy_of_0_is_no_padding():
+    content = npz(steps=[*STEPS, 1600, 1700], train_acc=padded(TRAIN), test_acc=padded(TEST))
+    for log in (content, csv(LOG.assign(test_acc=0).melt("step"))):
+        (run,) = imported(log).json
+        assert (run["steps"], run["collapsed"]) == (1500, False)
+
+
+def test_parquet_keeps_evenly_spaced_steps_in_its_metadata():
+    frame = LOG.drop(columns="step").set_axis(pd.RangeIndex(0, 70, 10, name="step"))
+    assert milestones(imported(frame.to_parquet())) == [(20, 50)]
 
 
 def test_nothing_is_stored_unless_every_file_reads():

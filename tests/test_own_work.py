@@ -5,7 +5,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +15,7 @@ from statsmodels.stats.descriptivestats import sign_test
 
 import groklab
 from groklab.config import plugins
-from groklab.config.fingerprint import fingerprint
+from groklab.config.fingerprint import fingerprint, is_library
 from groklab.report.curves import seed_band
 from groklab.report.phases import phase_of
 from groklab.studies.ledger import Ledger
@@ -159,6 +161,7 @@ runs = "mine"
 statistic = { kind = "paired", treated = "extra.dropout > 0" }
 rule = { max = 0.5 }
 """
+PLACE = {"seed": 0, "extra.dropout": 0}
 
 
 def test_any_model_can_be_pre_registered():
@@ -285,3 +288,88 @@ def test_a_study_takes_neither_a_cut_off_log_nor_a_second_try():
     Path(f"study/runs/{runs[0].id}.jsonl").unlink()
     with pytest.raises(groklab.GroklabError, match="final"):
         record(60, runs[0]._settings, store=study)
+
+
+def test_a_study_censors_a_run_at_its_planned_budget():
+    study = write_study(OUTSIDE.replace("imported = true", "imported = true\ntrain.steps = 900"))
+    study.lock()
+    Path("log.csv").write_text("step,train_acc,val_acc\n0,0,0\n900,1,0.5\n1000,1,1\n")
+    for _ in range(2):  # the same log is no second try
+        (run,) = groklab.import_logs("log.csv", PLACE, store=study)
+    assert (run.status, run.t_gen, run.steps) == ("memorised", None, 900)
+    assert record(901, study.pending()[0], store=study).t_gen is None
+    assert record(900, study.pending()[0], store=study).t_gen == 900
+    assert study.verify().ok
+
+
+def test_a_study_refuses_a_log_that_states_other_settings():
+    study = write_study(OUTSIDE.replace("imported = true", "imported = true\noptimizer.lr = 0.1"))
+    study.lock()
+    Path("log.csv").write_text("step,train_acc,val_acc,lr\n0,0,0,0.5\n900,1,1,0.5\n")
+    with pytest.raises(groklab.InputError, match=r"states optimizer\.lr=0\.5"):
+        groklab.import_logs("log.csv", PLACE, store=study)
+    assert groklab.import_logs("log.csv", PLACE, "optimizer.lr=0.1", store=study)[0].t_gen == 900
+
+
+def test_a_recorder_takes_tensors_and_gaps_and_refuses_the_rest_at_once():
+    with groklab.Recorder() as recorder:
+        recorder.log(jnp.array(0), train_acc=jnp.array([1.0]), test_acc=None)
+        for step, values, named in (
+            (None, {"test_acc": 1}, "step must be a single number"),
+            (np.nan, {"test_acc": 1}, "whole step"),
+            (5, {"test_acc": jnp.ones(2)}, "test_acc must be a single number"),
+            (5, {"note": "warm"}, "note must be a single number"),
+        ):
+            with pytest.raises(groklab.InputError, match=named):
+                recorder.log(step, **values)
+        recorder.log(np.array([10]), test_acc=1, val_acc=0.5)
+    assert (recorder.run.t_mem, recorder.run.t_gen) == (0, 10)
+    for values in ({"val_acc": 0}, {"test_acc": 0, "train_accuracy": 0}):
+        with pytest.raises(groklab.InputError, match="Rename it"):
+            groklab.Recorder().log(0, **values)
+
+
+def test_a_plugin_with_the_wrong_signature_is_refused_when_it_registers():
+    for register, function in (
+        (groklab.register_task, lambda: [(0, 0, 0)]),
+        (groklab.register_task, lambda a, b, p: 0),
+        (groklab.register_model, lambda key, shape: None),
+        (groklab.register_optimizer, lambda lr, gain: None),
+    ):
+        with pytest.raises(groklab.InputError, match="must accept the call"):
+            register("own", function)
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/home/ada/.local/lib/python3.12/site-packages/own.py", True),
+        ("/usr/lib/python3/dist-packages/own/__init__.py", True),
+        ("/home/ada/my-site-packages/own.py", False),
+    ],
+)
+def test_a_library_is_one_wherever_it_is_installed(path, expected, monkeypatch):
+    monkeypatch.setitem(sys.modules, "own", SimpleNamespace(__file__=path))
+    assert is_library("own") == expected
+
+
+def test_an_empty_arm_is_named():
+    groklab.Store("runs")._save(arm([100])[0])
+    assert "has intervention.grokfast=2." in cli("compare", "intervention.grokfast=0,2").err
+
+
+def test_steps_past_the_budget_get_a_warning(caplog):
+    changes = {"norm": 5, "norm_from": 101, "decay": 0, "decay_from": 99}
+    config_of("train.steps=100", {"intervention": changes}, "measure.save_weights=100,200,gen")
+    assert [message.split()[0] for message in caplog.messages] == [
+        "intervention.norm_from=101",
+        "measure.save_weights=200",
+    ]
+
+
+def test_cells_keep_epochs_apart_from_steps():
+    for axis in ("epoch", "step"):
+        Path("log.csv").write_text(f"{axis},train_acc,val_acc\n0,0,0\n{len(axis)},1,1\n")
+        groklab.import_logs("log.csv", "task.p=7")
+    cells = cli("runs", "--cells", "--json").json
+    assert [(cell["time_unit"], cell["t_gen"]) for cell in cells] == [("epoch", 5), ("step", 4)]

@@ -3,18 +3,21 @@
 import json
 import logging
 import math
+import reprlib
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from groklab.api.study import Study
 from groklab.api.training import Spec
+from groklab.config.keys import Settings
 from groklab.config.stated import StatedConfig, read_stated
 from groklab.errors import InputError
 from groklab.files import check_folder
+from groklab.logs.names import parse_name
 from groklab.runs.collection import Runs
 from groklab.runs.imported import imported_run
 from groklab.runs.run import Run
@@ -22,6 +25,9 @@ from groklab.runs.store import DEFAULT_STORE, Store
 from groklab.runs.trace import TRACE_KEYS, rounded
 from groklab.studies.folder import PROTOCOL, Folder
 from groklab.studies.importing import enter, place_of, refuse_if_taken
+
+if TYPE_CHECKING:
+    from groklab.logs.reading import Log
 
 Destination = Store | Study | str | Path
 
@@ -39,9 +45,42 @@ class _Target:
         self.settings, self.preset = read_stated(specs)
         check_folder(self.store.path)
 
-    def config(self, labels: dict[str, Any]) -> StatedConfig:
+    def config(self, labels: Settings) -> StatedConfig:
         given = labels | self.settings
         return place_of(self.study, given) if self.study else StatedConfig.of(given, self.preset)
+
+    def configs(self, found: "Log") -> list[StatedConfig]:
+        """One per run. Keys that were given beat what the log states, which beats a preset."""
+        own = [logged.stated | logged.settings for logged in found.runs]
+        for key, value in self.settings.items():
+            if len({settings[key] for settings in own if key in settings}) > 1:
+                raise InputError(
+                    f"The log's runs differ in {key}, so {key}={value} cannot hold for all. "
+                    "Leave it out."
+                )
+        return [self._reconciled(run.settings, run.stated, found.notes) for run in found.runs]
+
+    def _reconciled(self, labels: Settings, stated: Settings, notes: list[str]) -> StatedConfig:
+        attached, taken = self.config(labels).settings, {}
+        for key, value in stated.items():
+            if key not in attached or math.isclose(value, attached[key], rel_tol=1e-5):
+                continue
+            theirs, ours = f"The log states {key}={value}", f"{key}={attached[key]}"
+            if key in self.settings:
+                note = f"{theirs}. Kept {ours}, as given."
+            elif key in labels:  # runs that share a seed are numbered
+                continue
+            elif self.study:
+                raise InputError(
+                    f"{theirs}, and the study plans {ours}. If that is right, give it."
+                )
+            else:
+                note, taken[key] = f"{theirs}, which replaces the preset's {attached[key]}.", value
+            notes += [note] * (note not in notes)
+        try:
+            return self.config(taken | labels)
+        except InputError as error:
+            raise InputError(f"{error} The log states it, so give the right value.") from None
 
     def save(self, arrivals: list[tuple[StatedConfig, Run]]) -> list[Run]:
         if self.study:
@@ -75,11 +114,11 @@ def import_logs(
     for file in [files] if isinstance(files, str | Path) else files:
         path = Path(file).expanduser()
         found = read_log(path, flags)
+        configs = target.configs(found)
         log.warning("%s", "\n  ".join([f"{path}:", *found.notes]))
         # Lightning calls every log metrics.csv, so the folder is part of the name.
         source = f"{path.parent.name}/{path.name}" if path.parent.name else path.name
-        for logged in found.runs:
-            config = target.config(logged.settings)
+        for logged, config in zip(found.runs, configs, strict=True):
             made = imported_run(config, logged.trace, logged.time_unit, source)
             made.provenance["notes"] = found.notes
             arrivals.append((config, made))
@@ -99,24 +138,29 @@ class Recorder:
         if self._target.study:
             refuse_if_taken(self._target.study, self._config)
         self._points: dict[int, dict[str, float]] = {}
+        self._names: set[str] = set()
         # If the process is killed, `groklab import` reads this file.
         self._journal = self._target.store.path / "recording" / f"{uuid.uuid4().hex}.jsonl"
         self.run: Run | None = None
 
-    def log(self, step: int, **values: SupportsFloat) -> None:
-        """Accuracies are fractions. Names other than a trace's own become further columns."""
-        numbers = {name: rounded(_number(value)) for name, value in values.items()}
+    def log(self, step: SupportsFloat, **values: SupportsFloat | None) -> None:
+        """Accuracies are fractions, and None is a gap. Names of your own become further columns."""
+        at, earliest = _number("The step", step), next(reversed(self._points), 0)
+        if self.run or not (at.is_integer() and earliest <= at < 2**53):
+            cause = "is closed" if self.run else f"needs a whole step of {earliest} or more"
+            raise InputError(f"The recorder {cause}, and got step {at:.15g}.")
+        numbers = {k: rounded(_number(k, v)) for k, v in values.items() if v is not None}
         for name in numbers.keys() & {"train_acc", "test_acc"}:
             if not (0 <= numbers[name] <= 1 or math.isnan(numbers[name])):
                 raise InputError(f"{name}={numbers[name]:g} must be a fraction from 0 to 1.")
-        earliest = next(reversed(self._points), 0)
-        if self.run or step != int(step) or step < earliest:
-            cause = "is closed" if self.run else f"needs a whole step of {earliest} or more"
-            raise InputError(f"The recorder {cause}, and got step {step}.")
-        self._points.setdefault(int(step), {}).update(numbers)
+        _refuse_other_spellings(self._names | values.keys())
+        self._names |= values.keys()
+        if not numbers:
+            return
+        self._points.setdefault(int(at), {}).update(numbers)
         self._journal.parent.mkdir(parents=True, exist_ok=True)
         with self._journal.open("a") as file:
-            file.write(json.dumps({"step": int(step), **numbers}) + "\n")
+            file.write(json.dumps({"step": int(at), **numbers}) + "\n")
 
     def close(self) -> Run:
         """Store the run. Leaving the `with` block does this."""
@@ -150,5 +194,20 @@ class Recorder:
         return self.run
 
 
-def _number(value: Any) -> float:
-    return float(value.item() if hasattr(value, "item") else value)
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # PyTorch raises RuntimeError
+        raise InputError(f"{name} must be a single number, not {reprlib.repr(value)}.") from None
+
+
+def _refuse_other_spellings(names: set[str]) -> None:
+    """No milestone is read from val_acc, and a loop should not learn that only at its end."""
+    for name in sorted(names):
+        parsed = parse_name(name)
+        ours = f"{parsed.split}_acc" if parsed.split else "test_acc"
+        if parsed.metric == "acc" and not (parsed.rest or parsed.derived or ours in names):
+            raise InputError(
+                f"The recorder reads milestones from train_acc and test_acc, and got {name}. "
+                f"Rename it, or log {ours} beside it."
+            )

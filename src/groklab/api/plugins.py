@@ -1,6 +1,7 @@
 """Your own task, model or optimiser, by name in any config."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, get_args
 
 from groklab.config.plugins import register
@@ -11,7 +12,7 @@ from groklab.tasks.families import FAMILIES
 
 def register_task(name: str, rows: Callable[[int], Iterable[Iterable[object]]]) -> None:
     """Make `name` a value of task.name. `rows(p)` gives each row: arguments, then target."""
-    register("task", name, rows, FAMILIES)
+    register("task", name, rows, FAMILIES, ["p"])
 
 
 def register_model(name: str, build: Callable[[Any], tuple[Any, Any]]) -> None:
@@ -21,7 +22,7 @@ def register_model(name: str, build: Callable[[Any], tuple[Any, Any]]) -> None:
     [rows, positions] to logits [rows, classes]. `shape` has positions, tokens, classes, width,
     layers, d_model and heads.
     """
-    register("model", name, build, get_args(ModelKind))
+    register("model", name, build, get_args(ModelKind), ["shape"])
 
 
 def register_optimizer(name: str, build: Callable[..., Any]) -> None:
@@ -30,9 +31,12 @@ def register_optimizer(name: str, build: Callable[..., Any]) -> None:
     It gets those of lr, weight_decay, beta1, beta2, eps and momentum that its signature names, as
     JAX scalars for the current step.
     """
-    if callable(build) and "lr" not in rates_taken_by(build):
+    rates = []
+    with suppress(TypeError, ValueError):  # it has no signature
+        rates = rates_taken_by(build)
+    if callable(build) and "lr" not in rates:
         raise InputError(
             f"The optimizer {name} must take lr, and may take {', '.join(PLUGIN_RATES[1:])}. "
             "For example: lambda lr, weight_decay: optax.lion(lr, weight_decay=weight_decay)."
         )
-    register("optimizer", name, build, get_args(OptimizerName))
+    register("optimizer", name, build, get_args(OptimizerName), keywords=rates)

@@ -38,7 +38,9 @@ def import_(
     train_acc: Annotated[str | None, _column("The training accuracy, or 'none'.")] = None,
     test_acc: Annotated[str | None, _column("The test accuracy.")] = None,
     norm: Annotated[str | None, _column("The weight norm, or 'none'.")] = None,
-    run: Annotated[str | None, _column("What tells runs apart. Commas join several.")] = None,
+    run: Annotated[
+        str | None, _column("What tells runs apart, or 'none'. Commas join several.")
+    ] = None,
     steps_per_epoch: Annotated[
         float | None, Option(metavar="N", help="Turns epochs into steps.")
     ] = None,
@@ -75,7 +77,12 @@ def compare(
     if len(set(names)) != 2:
         raise InputError(f"{arms} must give two values, such as intervention.grokfast=0,2.")
     runs = Store(store).runs(*filters or [])
-    found = api.compare_runs(*map(runs.where, names))
+    chosen = [runs.where(name) for name in names]
+    for name, arm in zip(names, chosen, strict=True):
+        if not arm:
+            wanted = " ".join([name, *(filters or [])])
+            raise InputError(f"No run in {store} has {wanted}. `groklab runs` lists what it holds.")
+    found = api.compare_runs(*chosen)
     print_json(found) if as_json else print(comparison_text(found, *names))
 
 

@@ -3,18 +3,18 @@
 import contextlib
 import hashlib
 import inspect
-import site
 import sys
 import sysconfig
 import textwrap
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages())
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_library(module: str) -> bool:
@@ -24,7 +24,8 @@ def is_library(module: str) -> bool:
         return True  # even in an editable install
     if module == "__main__" or not path:
         return module in sys.builtin_module_names
-    return str(path).startswith(_LIBRARY_FOLDERS)
+    is_standard = Path(path).is_relative_to(sysconfig.get_path("stdlib"))
+    return is_standard or not _PACKAGE_FOLDERS.isdisjoint(Path(path).parts)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

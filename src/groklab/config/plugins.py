@@ -3,9 +3,10 @@
 A config carries its plug-ins with it, so workers need no registry and import nothing of the user's.
 """
 
+import inspect
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -47,13 +48,26 @@ def _restored(sha256: str, pickled: bytes) -> Code:
     return Code(sha256, cloudpickle.loads(pickled))
 
 
-def register(section: str, name: str, function: Function, built_in: Collection[str]) -> None:
+def register(
+    section: str,
+    name: str,
+    function: Function,
+    built_in: Collection[str],
+    arguments: Sequence[str] = (),
+    keywords: Sequence[str] = (),
+) -> None:
+    """`arguments` and `keywords` name what the function will be called with."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)):
         raise InputError(f"The name {name!r} must be a letter and then letters, digits, _ or -.")
     if name.lower() in built_in:
         raise InputError(f"{name} is a built-in {section}. Choose another name.")
     if not callable(function):
         raise InputError(f"The {section} {name} must be a function, not {type(function).__name__}.")
+    try:
+        inspect.signature(function).bind(*arguments, **dict.fromkeys(keywords))
+    except (TypeError, ValueError) as error:
+        call = ", ".join([*arguments, *(f"{keyword}=..." for keyword in keywords)])
+        raise InputError(f"The {section} {name} must accept the call f({call}): {error}.") from None
     REGISTERED[section][name.lower()] = function
 
 

@@ -67,6 +67,13 @@ def _candidates(frame: pd.DataFrame, metric: str, splits: Sequence[str | None]) 
     return curves or [name for name in names if counts[name]]
 
 
+def _of_split(frame: pd.DataFrame, metric: str, split: str) -> list[str]:
+    """Keras and Hugging Face name no split for the training set, as in accuracy and loss."""
+    names = _candidates(frame, metric, [split, None] if split == "train" else [split])
+    named = [name for name in names if parse_name(name).split]
+    return named or [name for name in names if not parse_name(name).rest]
+
+
 def _without_copies(frame: pd.DataFrame, names: list[str]) -> list[str]:
     return [n for i, n in enumerate(names) if not any(frame[n].equals(frame[m]) for m in names[:i])]
 
@@ -98,10 +105,7 @@ def _accuracy(frame: pd.DataFrame, split: str, given: str | None, notes: list[st
     flag = f"--{split}-acc"
     if given:
         return None if (split, given.lower()) == ("train", "none") else named(frame, given, flag)
-    names = _candidates(frame, "acc", [split])
-    if split == "train" and not names:  # Keras writes accuracy and val_accuracy
-        names = [n for n in _candidates(frame, "acc", [None]) if not parse_name(n).rest]
-    chosen = _choose(frame, names, f"{split} accuracy", flag, notes)
+    chosen = _choose(frame, _of_split(frame, "acc", split), f"{split} accuracy", flag, notes)
     if chosen is None:
         without = ", or go without by --train-acc none" if split == "train" else ""
         raise InputError(
@@ -113,13 +117,17 @@ def _accuracy(frame: pd.DataFrame, split: str, given: str | None, notes: list[st
 
 def _loss_beside(frame: pd.DataFrame, split: str, accuracy: str | None) -> str | None:
     """No milestone depends on a loss, so one that is in doubt is left out."""
-    names = _candidates(frame, "loss", [split])
-    if split == "train" and not names:
-        names = _candidates(frame, "loss", [None])
-    names = [name for name in names if not parse_name(name).rest]
+    names = [name for name in _of_split(frame, "loss", split) if not parse_name(name).rest]
     matching = [n for n in names if len(set(words_of(n)) - set(words_of(accuracy or ""))) == 1]
     best = _best(frame, matching or names)
     return best[0] if len(best) == 1 else None
+
+
+def _could_be_a_setting(column: pd.Series) -> bool:
+    """A penalty may be called l2, and a kind of layer norm. Neither changes as a curve does."""
+    words = words_of(str(column.name))
+    is_vague = words == ("norm",) or ("l2" in words and "norm" not in words)
+    return is_vague and 2 * column.nunique() <= has_values(column).sum()
 
 
 def _norm(frame: pd.DataFrame, given: str | None, notes: list[str]) -> str | None:
@@ -128,6 +136,7 @@ def _norm(frame: pd.DataFrame, given: str | None, notes: list[str]) -> str | Non
     names = _candidates(frame, "norm", [None, "train", "test"])
     # PyTorch's gradient clipping calls its result total_norm.
     plain = [n for n in names if not parse_name(n).rest and words_of(n) != ("total", "norm")]
+    plain = [name for name in plain if not _could_be_a_setting(frame[name])]
     if names and not plain:
         notes.append(
             f"No column is clearly the norm of all weights. --norm can name {listed(names[:3])}."
@@ -152,23 +161,28 @@ def choose_columns(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> dict[
 
 
 def _axis_column(frame: pd.DataFrame, measured: np.ndarray) -> str | None:
-    def axes(metric: str) -> list[str]:
+    def axes(metric: str, *qualifiers: str) -> list[str]:
         names = _candidates(frame, metric, [None, "train", "test"])
-        plain = [name for name in names if not parse_name(name).rest]
+        plain = [name for name in names if set(parse_name(name).rest) <= set(qualifiers)]
         covering = [name for name in plain if has_values(frame[name])[measured].mean() > 0.6]
         varying = [name for name in covering if frame[name][measured].nunique() > 1]
         return _without_copies(frame, covering if measured.sum() == 1 else varying)
 
     steps, epochs = axes("step"), axes("epoch")
-    # W&B's _step counts calls to log, which need not be optimiser steps.
-    counters = [name for name in steps if name == "_step"]
-    true_steps = [name for name in steps if "global" in words_of(name)] or [
-        name for name in steps if name not in counters
-    ]
-    best = true_steps or _without_copies(frame, epochs + counters)
+    if not (steps or epochs):
+        steps, epochs = axes("step", "checkpoint", "ckpt"), axes("epoch", "checkpoint", "ckpt")
+    # W&B's _step counts calls to log, and val_step may count evaluations.
+    own = [name for name in steps if name != "_step"]
+    best = [name for name in own if "global" in words_of(name)] or own
+    if all(parse_name(name).split == "test" for name in best):
+        best = _without_copies(frame, epochs + (best or steps))
     if len(best) > 1:
         raise InputError(f"the step could be {listed(best)}. Choose with --step COLUMN")
-    return best[0] if best else UNNAMED_AXIS if UNNAMED_AXIS in frame else None
+    if best or UNNAMED_AXIS not in frame:
+        return best[0] if best else None
+    # pandas numbers rows from 0, whatever lies between them.
+    numbers = np.unique(to_numbers(frame[UNNAMED_AXIS], counts=True))
+    return None if (numbers == np.arange(len(numbers))).all() else UNNAMED_AXIS
 
 
 def choose_axis(

@@ -1,6 +1,7 @@
 """Puts one run's rows in order of their steps, with one value per step in each column."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -37,15 +38,63 @@ def _setbacks(columns: Columns) -> list[int]:
     return starts
 
 
+def starts_afresh(steps: np.ndarray, first: float) -> bool:
+    """Whether the steps begin with the log, or within their own interval of step 0."""
+    gaps = np.diff(np.unique(steps))
+    return bool(steps.min() <= max(first, np.median(gaps) if len(gaps) else 0))
+
+
+def _on_other_grids(columns: Columns, starts: list[int]) -> bool:
+    """Whether the stretches are runs that share no step to clash on, and not rows out of order."""
+    tested = np.where(np.isfinite(columns["test_acc"]), columns["step"], np.nan)
+    spelled = [f"{step:.0f}" for step in tested[np.isfinite(tested)][:1000]]
+    if spelled == sorted(spelled):  # as text, where 1000 comes before 200
+        return False
+    stretches = (part[np.isfinite(part)] for part in np.split(tested, starts))
+    return all(
+        min(len(np.setdiff1d(one, other)), len(np.setdiff1d(other, one))) > 1
+        and other.max() > one.min()
+        and starts_afresh(other, one.min())
+        for one, other in pairwise(stretches)
+    )
+
+
+def _is_another_run(earlier: np.ndarray, later: np.ndarray) -> bool:
+    """A run that resumes from its first checkpoint repeats the steps that it had logged."""
+    end = min(earlier.max(), later.max())
+    overlap = set(earlier[(earlier >= later[0]) & (earlier <= end)])
+    resumes = later[0] > earlier.min() and overlap == set(later[later <= end])
+    return starts_afresh(later, earlier.min()) and not resumes
+
+
+def without_padding(columns: Columns, notes: list[str]) -> Columns:
+    """An array that was allocated in advance ends in zeros, if its run stopped early."""
+    values = {key: column for key, column in columns.items() if key != "step"}
+    blank = np.logical_and.reduce([np.nan_to_num(column) == 0 for column in values.values()])
+    # A test accuracy of 0 is common, and so is a training accuracy of 0 beside a lost loss.
+    idle = (values.get("train_acc", 1) == 0) & (values.get("train_loss", 0) == 0)
+    blank &= (columns["step"] == 0) | idle
+    padding = np.zeros(len(blank), bool)
+    for present in map(np.isfinite, values.values()):
+        end = np.flatnonzero(present & ~blank).max(initial=-1) + 1
+        padding[end:] |= present[end:]
+    if not padding.any():
+        return columns
+    notes.append("Skipped zeros that pad the end of a run, or fill a whole one.")
+    return take(columns, ~padding)
+
+
 def attempts(columns: Columns, notes: list[str]) -> Iterator[Columns]:
     """A log that goes back to its start holds another run. One that goes part way was resumed."""
     steps = columns["step"]
-    starts = _setbacks(columns) if first_clash(columns) is not None else []
+    starts = _setbacks(columns)
+    if first_clash(columns) is None and not _on_other_grids(columns, starts):
+        starts = []
     kept = np.arange(starts[0] if starts else len(steps))
     for start, end in zip(starts, [*starts[1:], len(steps)], strict=False):
         if end - start == 1 and end == len(steps):
             notes.append(f"Skipped the last row, whose step goes back to {steps[start]:g}.")
-        elif steps[start] <= steps[kept].min():
+        elif _is_another_run(steps[kept], steps[start:end]):
             notes.append(f"The steps start again after {steps[kept].max():g}: read as another run.")
             yield take(columns, kept)
             kept = np.arange(start, end)

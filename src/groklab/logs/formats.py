@@ -1,8 +1,11 @@
 """From a file of any supported kind to a table of its raw columns."""
 
+import csv
+import gzip
 import io
 import json
 import zipfile
+import zlib
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,11 +17,17 @@ import pyarrow.parquet
 
 from groklab.errors import InputError
 from groklab.files import read_text
-from groklab.logs.nested import records_frame, tree_frame
+from groklab.logs.events import read_events
+from groklab.logs.nested import records_frame, tree_frame, without_lists
 from groklab.logs.text_tables import read_delimited
 
 MAX_BYTES = 500_000_000
 CHUNK_RECORDS = 50_000
+
+_DAMAGE = (
+    *(pa.ArrowException, zipfile.BadZipFile, zlib.error, csv.Error),
+    *(ValueError, OSError, EOFError, RecursionError),
+)
 
 
 def _check_size(size: int, when: str = "") -> None:
@@ -65,7 +74,13 @@ def _parquet(path: Path) -> pd.DataFrame:
     file = pyarrow.parquet.ParquetFile(path)
     _check_size(8 * file.metadata.num_rows * file.metadata.num_columns, " once unpacked")
     frame: pd.DataFrame = file.read().flatten().to_pandas(ignore_metadata=True)
-    return frame
+    # pandas stores an evenly spaced index as a range in the metadata, and not as a column.
+    for index in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and (index["name"] or index["step"] != 1):
+            name = index["name"] or "index"
+            if name not in frame:
+                frame[name] = range(index["start"], index["stop"], index["step"])
+    return without_lists(frame)
 
 
 def _npz(path: Path, notes: list[str]) -> pd.DataFrame:
@@ -81,38 +96,28 @@ def _npz(path: Path, notes: list[str]) -> pd.DataFrame:
                 continue
             if array.dtype.names:
                 arrays |= {field: array[field] for field in array.dtype.names}
-            elif array.ndim:
-                arrays[name] = array
+            else:
+                arrays[name] = array if array.ndim else array.item()
     return tree_frame(arrays, notes)
 
 
 def _events(path: Path) -> pd.DataFrame:
-    """One event file, or all under a folder, whose subfolders then lead their tags."""
-    try:
-        from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
-        from tensorboard.util.tensor_util import make_ndarray
-    except ImportError:
-        raise InputError("TensorBoard logs need the extra: pip install '.[tensorboard]'") from None
     files = sorted(path.rglob("*tfevents*")) if path.is_dir() else [path]
     if not files:
         raise InputError("it is a folder without TensorBoard events. Name the log files in it")
     _check_size(sum(file.stat().st_size for file in files))
-    rows = []
-    for file in files:
-        folder = file.parent.relative_to(path).parts if path.is_dir() else ()
-        for event in EventFileLoader(str(file)).Load():
-            rows += [
-                (event.step, "/".join([*folder, value.tag]), float(array))
-                for value in event.summary.value
-                if (array := make_ndarray(value.tensor)).ndim == 0 and array.dtype.kind in "fiu"
-            ]
-    frame = pd.DataFrame(rows, columns=["step", "tag", "value"])
-    in_epochs = frame["tag"].str.endswith("/epoch_accuracy").any()  # Keras
-    return frame.rename(columns={"step": "epoch"}) if in_epochs else frame
+    return read_events(files, path if path.is_dir() else path.parent)
+
+
+def _gunzipped(path: Path) -> str:
+    with gzip.open(path, "rt", encoding="utf-8-sig") as file:
+        text = file.read(MAX_BYTES + 1)
+    _check_size(len(text), " once unpacked")
+    return text
 
 
 _TEXT_READERS = {
-    **dict.fromkeys((".csv", ".tsv", ".txt", ".log"), read_delimited),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".log", ".dat"), read_delimited),
     **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
     ".json": _json,
 }
@@ -128,11 +133,15 @@ def read_frame(path: Path, notes: list[str]) -> pd.DataFrame:
             return _events(path)
         if suffix in _TEXT_READERS:
             return _TEXT_READERS[suffix](read_text(path, MAX_BYTES), notes)
+        if suffix == ".gz" and (packed := Path(path.stem).suffix.lower()) in _TEXT_READERS:
+            return _TEXT_READERS[packed](_gunzipped(path), notes)
         if suffix in (".parquet", ".npz"):
             return _parquet(path) if suffix == ".parquet" else _npz(path, notes)
     except InputError:
         raise
-    except (pa.ArrowException, zipfile.BadZipFile, ValueError, OSError, RecursionError) as error:
+    except _DAMAGE as error:
         raise InputError(f"it cannot be read as {suffix or 'a log'}: {error}") from error
     known = ", ".join([*_TEXT_READERS, ".parquet", ".npz"])
-    raise InputError(f"a log must be TensorBoard events, or end in one of: {known}")
+    raise InputError(
+        f"a log must be TensorBoard events, or end in one of: {known}. Text may add .gz"
+    )

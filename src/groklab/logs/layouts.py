@@ -2,30 +2,31 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from groklab.errors import InputError
-from groklab.logs.names import SPLITS, parse_name, words_of
+from groklab.logs.names import KINDS, SPLITS, parse_name, words_of
 from groklab.logs.nested import RUN_LABEL, UNNAMED_AXIS
-from groklab.logs.numbers import as_text, has_values, to_numbers
+from groklab.logs.numbers import as_text, to_numbers
 
 MAX_LABELS = 5000
 FEW_LABELS = 16
 VALUE_NAMES = ("value", "values", "val", "score", "scalar", "y", "metric value", "simple value")
-RUN_NAMES = (
-    *("run", "run id", "run name", "run group", "run number", "seed", "name", "id"),
-    *("experiment", "exp", "trial", "model", "config", "condition", "method", "variant"),
-)
 
 Labels = dict[str, Any]
 
 
 def _spelled(name: str) -> str:
     return " ".join(words_of(name))
+
+
+def is_row_number(column: pd.Series) -> bool:
+    """Whether it counts the rows from 0 or 1, as the index that pandas saves."""
+    cells = column[:MAX_LABELS].astype(str).str.strip().tolist()
+    return any(cells == list(map(str, range(start, start + len(cells)))) for start in (0, 1))
 
 
 def _turned_upright(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
@@ -36,22 +37,22 @@ def _turned_upright(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     labels = [name for name in frame.columns if name not in numbered]
     corner = [name for name in labels if parse_name(name).metric in ("step", "epoch")]
     frame = frame.rename(columns=dict.fromkeys(corner[:1], "quantity"))
+    labels = [
+        name for name in frame.columns if name not in numbered and not is_row_number(frame[name])
+    ]
     axis = corner[0] if corner else UNNAMED_AXIS
     notes.append("Read each row as a curve, with a column per point.")
-    long = frame.melt([name for name in frame.columns if name not in numbered], numbered, axis)
-    side = [
-        name for name in frame.columns if name not in numbered and _names_quantities(frame[name])
-    ]
-    if (
-        not corner
-        and side
-        and any(parse_name(v).metric in ("step", "epoch") for v in frame[side[0]])
-    ):
-        # One of the rows is the axis, so the header only numbers the columns.
-        keys = [name for name in long if name not in (side[0], "value")]
-        wide = long.pivot(index=keys, columns=side[0], values="value").reset_index()
-        return wide.iloc[wide.pop(axis).astype(float).argsort(kind="stable")]
-    return long
+    long = frame.melt(labels, numbered, axis)
+    side = next((name for name in labels if _names_quantities(frame[name])), None)
+    if corner or side is None or frame.duplicated(labels).any():
+        return long
+    has_axis = any(parse_name(name).metric in ("step", "epoch") for name in _labels_in(frame[side]))
+    if not has_axis and numbered[:3] != ["0", "1", "2"]:
+        return long
+    # The header only numbers the columns, so one of the rows may be the axis.
+    keys = [name for name in long if name not in (side, "value")]
+    wide = long.pivot(index=keys, columns=side, values="value").reset_index()
+    return wide.iloc[to_numbers(wide[axis]).argsort(kind="stable")].reset_index(drop=True)
 
 
 def _labels_in(column: pd.Series) -> list[str]:
@@ -146,9 +147,10 @@ def _label_and_name(name: str) -> tuple[str, str]:
     if dash and parse_name(quantity).metric and _spelled(label) not in SPLITS:
         return label, quantity
     parsed = parse_name(name)
-    if parsed.metric is None or parsed.derived or not parsed.rest:
+    own = [word for word in parsed.rest if word not in KINDS]
+    if parsed.metric is None or parsed.derived or not own:
         return "", name
-    return " ".join(parsed.rest), "_".join(w for w in words_of(name) if w not in parsed.rest)
+    return " ".join(own), "_".join(word for word in words_of(name) if word not in own)
 
 
 def by_column_label(
@@ -184,35 +186,3 @@ def by_column_label(
         labels = {"seed": int(seed[1])} if seed else {RUN_LABEL: label}
         tables.append((labels if len(runs) > 1 else {}, frame[list(own)].rename(columns=own)))
     return tables
-
-
-def run_columns(
-    frame: pd.DataFrame, steps: np.ndarray, used: Collection[str | None], *, timed: bool
-) -> list[str]:
-    """Those that name a run, and settings whose every value is present from the first step on."""
-    first = steps == steps.min()
-    found = []
-    for name in (
-        name for name in frame.columns if name not in used and parse_name(name).metric is None
-    ):
-        is_named = _spelled(name) in RUN_NAMES
-        at_start = frame[name][first].nunique() if timed else 0
-        if (at_start > 1 or is_named) and has_values(frame[name]).all():
-            distinct = frame[name].nunique()
-            if 1 < distinct <= len(frame) / 2 and (is_named or distinct == at_start):
-                found.append(name)
-    return found
-
-
-def by_row_label(frame: pd.DataFrame, keys: list[str]) -> Iterator[tuple[Labels, np.ndarray]]:
-    """Each run's labels and row numbers, in the order of the file."""
-    if not keys:
-        yield {}, np.arange(len(frame))
-        return
-    groups = frame.groupby(keys, sort=False, dropna=False).indices
-    if len(groups) > MAX_LABELS:
-        raise InputError(
-            f"{', '.join(keys)} would make over {MAX_LABELS:,} runs, which is the limit"
-        )
-    for rows in sorted(groups.values(), key=lambda rows: rows[0]):
-        yield {key: frame[key].iloc[rows[0]] for key in keys}, np.asarray(rows)

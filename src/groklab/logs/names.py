@@ -14,7 +14,7 @@ SPLITS = _meaning(
     test="test testing tst te val valid validation eval evaluation dev heldout holdout",
 )
 METRICS = _meaning(
-    acc="acc accs accuracy accuracies acc1",
+    acc="acc accs accuracy accuracies acc1 match em",
     loss="loss losses",
     norm="norm norms wn wnorm l2",
     step="step steps iter iters iteration iterations update updates",
@@ -33,6 +33,11 @@ DERIVED = {
     *("best", "max", "min", "final", "last", "std", "sd", "sem", "var", "ci", "gap", "diff"),
     *("smooth", "smoothed", "ema", "top3", "top5", "top10", "acc5", "threshold", "per", "time"),
     *("grad", "grads", "sq", "squared", "restricted", "excluded"),
+}
+# Words for how a quantity is measured. They qualify it, and never label a run.
+KINDS = {
+    *("token", "tokens", "char", "digit", "seq", "sequence", "answer", "exact", "match", "em"),
+    *("balanced", "macro", "micro", "weighted", "checkpoint", "ckpt", "log"),
 }
 
 _RUN_TOGETHER = re.compile(r"(train|test|val|valid|weight|global)(acc|accuracy|loss|norm|step)s?")
@@ -63,8 +68,13 @@ def parse_name(name: str) -> Name:
     found = {METRICS.get(word) for word in words}
     # In "train_acc_epoch" the epoch is a detail, so the order matters.
     metric = next((m for m in ("acc", "loss", "norm", "step", "epoch") if m in found), None)
-    splits = {SPLITS[word] for word in words if word in SPLITS}
+    named = [word for word in words if word in SPLITS]
+    # Hugging Face puts eval_ before every set that it evaluates, as in eval_train_accuracy.
+    splits = {SPLITS[word] for word in (named[1:] if named[:1] == ["eval"] else []) or named}
     understood = {*SPLITS, *_FILLERS["any"].split(), *_FILLERS.get(metric or "", "").split()}
-    rest = tuple(w for w in words if w not in understood and METRICS.get(w, "") != metric)
+    understood |= {word for word in words if METRICS.get(word, "") == metric} - KINDS
+    if metric in ("loss", "norm") and "log" in words_of(re.split(r"[./]", name)[-1]):
+        understood.remove("log")  # a logarithm, and not a folder
+    rest = tuple(word for word in words if word not in understood)
     derived = len(splits) > 1 or not DERIVED.isdisjoint(words)
     return Name(metric, splits.pop() if len(splits) == 1 else None, rest, derived)

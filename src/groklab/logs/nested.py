@@ -1,6 +1,6 @@
 """JSON and npz logs: trees of lists and arrays, laid out as one table."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +9,8 @@ import pandas as pd
 
 from groklab.config.keys import flatten
 from groklab.errors import InputError
-from groklab.logs.names import parse_name, words_of
+from groklab.logs.names import parse_name
+from groklab.logs.settings import config_key, is_setting
 
 UNNAMED_AXIS = "(header)"  # numbers that label the points, without saying what they count
 RUN_LABEL = "run"
@@ -18,9 +19,12 @@ RUN_NUMBER = "(run number)"
 
 def records_frame(records: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     rows = [flatten(r) if any(type(v) is dict for v in r.values()) else r for r in records]
-    frame = pd.DataFrame(rows)
+    return without_lists(pd.DataFrame(rows))
+
+
+def without_lists(frame: pd.DataFrame) -> pd.DataFrame:
     for name in frame.columns[frame.dtypes == np.dtype(object)]:
-        if frame[name].map(lambda value: isinstance(value, list)).any():
+        if frame[name].map(lambda value: isinstance(value, list | dict | np.ndarray)).any():
             del frame[name]
     return frame
 
@@ -51,22 +55,31 @@ def _holds_curves(node: Any) -> bool:
     return isinstance(node, list) and len(node) > 1
 
 
-def _scalars(node: Mapping[str, Any]) -> dict[str, Any]:
-    plain = flatten(node).items()
-    return {k.split(".")[-1]: v for k, v in plain if isinstance(v, str | int | float)}
+def _scalars(node: Any) -> dict[str, Any]:
+    """By their last names, or by their paths where those would clash."""
+    flat = flatten(node) if isinstance(node, Mapping) else {}
+    plain = {path: value for path, value in flat.items() if isinstance(value, str | int | float)}
+    last = {path: path.split(".")[-1] for path in plain}
+    counts = Counter(last.values())
+    return {(last[p] if counts[last[p]] == 1 else p): v for p, v in plain.items() if is_setting(p)}
+
+
+def _with_settings(frame: pd.DataFrame, node: Mapping[str, Any]) -> pd.DataFrame:
+    known = {k: v for k, v in _scalars(node).items() if config_key(k) and k not in frame}
+    return frame.assign(**known)
 
 
 def _runs(labelled: list[tuple[Any, Any]], label: str, notes: list[str]) -> pd.DataFrame:
     """Each run's table, with the settings that tell the runs apart."""
     frames = [tree_frame(node, notes) for _, node in labelled]
-    seeds = [
-        _scalars(node).get("seed") if isinstance(node, Mapping) else None for _, node in labelled
-    ]
-    for frame, (key, _), seed in zip(frames, labelled, seeds, strict=True):
-        if seed is not None:
-            frame["seed"] = seed
-        if label != RUN_NUMBER or len(set(seeds)) < len(seeds) or seed is None:
-            frame[label if label not in frame else f"{label} group"] = key
+    scalars = [_scalars(node) for _, node in labelled]
+    names = dict.fromkeys(name for own in scalars for name in own)
+    varying = [name for name in names if len({own.get(name) for own in scalars}) > 1]
+    for frame, (key, _), own in zip(frames, labelled, scalars, strict=True):
+        for name in varying:
+            if name not in frame:
+                frame[name] = own.get(name, "unstated")
+        frame[label if label not in frame else "run group"] = key
     return pd.concat(frames, ignore_index=True)
 
 
@@ -87,11 +100,11 @@ def tree_frame(node: Any, notes: list[str]) -> pd.DataFrame:
         if all(isinstance(item[0], Mapping) for item in node):
             return _runs(list(enumerate(node)), RUN_NUMBER, notes)
         if all(isinstance(name, str) for name in node[0]):
-            return pd.DataFrame(node[1:], columns=node[0])
+            return without_lists(pd.DataFrame(node[1:], columns=node[0]))
     if not isinstance(node, Mapping):
         raise InputError("it holds neither named lists nor a list of records")
     if {"columns", "data"} <= node.keys():
-        return pd.DataFrame(node["data"], columns=node["columns"])
+        return without_lists(pd.DataFrame(node["data"], columns=node["columns"]))
     if _numbered(node) and all(
         isinstance(v, Mapping) and not _holds_curves(v) for v in node.values()
     ):
@@ -102,12 +115,11 @@ def tree_frame(node: Any, notes: list[str]) -> pd.DataFrame:
     if len(whole) > 1:
         shared = {key: child for key, child in node.items() if _is_axis(key) and _is_series(child)}
         members = {k: shared | node[k] if isinstance(node[k], dict) else node[k] for k in whole}
-        return _runs(list(members.items()), RUN_LABEL, notes)
-    if whole and not isinstance(node[whole[0]], Mapping):
-        return tree_frame(node[whole[0]], notes)
-    if whole and len(node) == 1:
-        return tree_frame(node[whole[0]], notes)
-    return _side_by_side(dict(_leaves(node)), notes)
+        frame = _runs(list(members.items()), RUN_LABEL, notes)
+        return _with_settings(frame, {key: node[key] for key in node if key not in whole})
+    if whole and (len(node) == 1 or not isinstance(node[whole[0]], Mapping)):
+        return _with_settings(tree_frame(node[whole[0]], notes), node)
+    return _with_settings(_side_by_side(dict(_leaves(node)), notes), node)
 
 
 def _is_branch(node: Any) -> bool:
@@ -150,7 +162,7 @@ def _side_by_side(leaves: Mapping[str, Any], notes: list[str]) -> pd.DataFrame:
     parts += _aligned(arrays, notes)
     if not parts:
         raise InputError("it holds no series of numbers")
-    return pd.concat(parts, ignore_index=True)
+    return without_lists(pd.concat(parts, ignore_index=True))
 
 
 def _array(name: str, leaf: Any) -> np.ndarray | None:
@@ -193,19 +205,26 @@ def _aligned(arrays: dict[str, np.ndarray], notes: list[str]) -> list[pd.DataFra
             f"its series differ in length ({', '.join(sizes)}), and not all have steps"
         )
     groups = timed or loose or {n: by_length[n] for n in sorted(by_length)[-1:]}
-    seeds = next((a for k, a in arrays.items() if words_of(k) in (("seed",), ("seeds",))), None)
-    return [frame for group in groups.values() for frame in _frames(group, seeds)]
+    return [frame for group in groups.values() for frame in _frames(group, arrays)]
 
 
-def _frames(group: dict[str, np.ndarray], seeds: Any) -> Iterator[pd.DataFrame]:
-    """A table per run."""
+def _frames(group: dict[str, np.ndarray], arrays: dict[str, np.ndarray]) -> Iterator[pd.DataFrame]:
+    """A table per run. An array with a value per run labels them."""
     counts = {len(a) for n, a in group.items() if a.ndim == 2 and parse_name(n).metric == "acc"}
     count = min(counts, default=1)
     kept = {n: a for n, a in group.items() if a.ndim == 1 or len(a) == count}
+    labels = {
+        _singular(name.split("/")[-1]): array
+        for name, array in arrays.items()
+        if array.shape == (count,) and name not in group and is_setting(name)
+        if len(set(array)) > 1 and not parse_name(name).metric
+    }
+    if count > 1:
+        labels[RUN_NUMBER] = np.arange(count)
     for number in range(count):
         columns = {n: a[number] if a.ndim == 2 else a for n, a in kept.items()}
-        frame = pd.DataFrame(columns)
-        if count > 1:
-            named = seeds is not None and len(seeds) == count and len(set(seeds)) == count
-            frame["seed" if named else RUN_NUMBER] = seeds[number] if named else number
-        yield frame
+        yield pd.DataFrame(columns | {name: array[number] for name, array in labels.items()})
+
+
+def _singular(name: str) -> str:
+    return name[:-1] if name.endswith("s") and config_key(name[:-1]) else name

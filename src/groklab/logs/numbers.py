@@ -11,7 +11,7 @@ from groklab.errors import InputError
 
 Floats = NDArray[np.float64]
 
-_GAPS = ("", "nan", "-nan", "na", "n/a", "#n/a", "none", "null", "-", "--")
+GAPS = ("", "nan", "-nan", "na", "n/a", "#n/a", "none", "null", "-", "--")
 _THOUSANDS = r"\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+"
 _NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)"
 
@@ -30,7 +30,7 @@ def _text_of(column: pd.Series) -> pd.Series:
 def has_values(column: pd.Series) -> NDArray[np.bool_]:
     if pd.api.types.is_numeric_dtype(column):
         return column.notna().to_numpy(bool)
-    return ~_text_of(column).str.lower().isin(_GAPS).to_numpy(bool)
+    return ~_text_of(column).str.lower().isin(GAPS).to_numpy(bool)
 
 
 def has_percent_sign(column: pd.Series) -> NDArray[np.bool_]:
@@ -44,7 +44,7 @@ def to_numbers(column: pd.Series, *, counts: bool = False) -> Floats:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan, copy=True)
     text = _text_of(column).str.lower()
-    text = text.mask(text.isin(_GAPS))
+    text = text.mask(text.isin(GAPS))
     with suppress(pa.ArrowInvalid):  # most logs hold plain numbers, and some hold millions
         plain = text.astype(pd.ArrowDtype(pa.int64() if counts else pa.float64()))
         return plain.to_numpy(float, na_value=np.nan, copy=True)

@@ -14,22 +14,24 @@ from groklab.config.overrides import parse_value
 from groklab.config.schema import MAX_SEED
 from groklab.errors import InputError
 from groklab.logs.columns import Flags, choose_axis, choose_columns, listed, named
-from groklab.logs.curves import Columns, attempts, first_clash, merged, take
+from groklab.logs.curves import Columns, attempts, merged, take, without_padding
 from groklab.logs.formats import read_frame
-from groklab.logs.layouts import (
-    Labels,
-    by_column_label,
-    by_row_label,
-    on_one_axis,
-    run_columns,
-    widened,
-)
+from groklab.logs.layouts import Labels, by_column_label, on_one_axis, widened
 from groklab.logs.names import parse_name, words_of
 from groklab.logs.nested import RUN_NUMBER, UNNAMED_AXIS
-from groklab.logs.numbers import has_percent_sign, to_numbers
+from groklab.logs.numbers import has_percent_sign, has_values, to_numbers
+from groklab.logs.row_labels import (
+    by_row_label,
+    refuse_a_table_of_results,
+    run_columns,
+    spare_columns,
+)
+from groklab.logs.settings import config_key, settings_in
 from groklab.logs.units import accuracy_unit
 from groklab.runs.run import TimeUnit
 from groklab.runs.trace import Trace
+
+NOT_MEASURED = -1
 
 
 @dataclass
@@ -38,17 +40,19 @@ class LoggedRun:
     columns: Columns
     time_unit: TimeUnit
     marked_percent: bool
+    stated: Settings  # what the log gives for config keys, which an attached config may contradict
 
     @property
     def settings(self) -> Settings:
-        """Only a seed becomes a config key: what a log calls weight_decay need not be ours."""
+        """The labels as keys. Only a seed is a config key, and the rest go under `extra.`."""
         settings: Settings = {}
+        has_seed = "seed" in map(config_key, self.labels)
         for name, label in self.labels.items():
             value = parse_value(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", str(label).strip()))
             value = value if isinstance(value, str) or abs(value) < 2**53 else str(label)
             key = re.sub(r"[^a-z\d_]+", "_", "_".join(words_of(name))).strip("_") or "run"
             is_seed = not isinstance(value, str) and 0 <= value <= MAX_SEED and value % 1 == 0
-            if is_seed and (key == "seed" or (name == RUN_NUMBER and "seed" not in self.labels)):
+            if is_seed and (config_key(name) == "seed" or (name == RUN_NUMBER and not has_seed)):
                 settings["seed"] = int(value)
             else:
                 settings[EXTRA + (key if key[0].isalpha() else f"_{key}")] = value
@@ -81,19 +85,43 @@ def _in_steps(steps: np.ndarray, unit: TimeUnit, flags: Flags) -> tuple[np.ndarr
     return steps, unit
 
 
+def _measurements(column: pd.Series, notes: list[str]) -> np.ndarray:
+    values = to_numbers(column)
+    if (values == NOT_MEASURED).any():
+        notes.append(f"Read {NOT_MEASURED} in {column.name!r} as not measured.")
+        values[values == NOT_MEASURED] = np.nan
+    return values
+
+
+def _note_epochs(epochs: np.ndarray, per_epoch: float, notes: list[str]) -> None:
+    if (epochs == 0).any():
+        notes.append(
+            f"The epochs count from 0, and epoch n is read as step {per_epoch:g} × n. If each was "
+            f"logged at its end, the true steps are {per_epoch:g} later."
+        )
+
+
 def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[LoggedRun]:
     names = choose_columns(frame, flags, notes)
-    columns = {key: to_numbers(frame[name]) for key, name in names.items()}
+    columns = {key: _measurements(frame[name], notes) for key, name in names.items()}
     accuracies = [key for key in names if key.endswith("_acc")]
     measured = np.logical_or.reduce([np.isfinite(columns[key]) for key in accuracies])
-    if not np.isfinite(columns["test_acc"]).any():
+    tested = np.isfinite(columns["test_acc"])
+    if not tested.any():
         raise InputError(f"the column {names['test_acc']!r} has no values")
+    if not flags.run:  # before the axis, which such a table may lack
+        refuse_a_table_of_results(frame, tested, None)
     axis, steps, unit = choose_axis(frame, measured, flags)
+    if not flags.run and steps is not None:
+        refuse_a_table_of_results(frame.drop(columns=axis), tested, steps)
     chosen = ", ".join(f"{key} from {name!r}" for key, name in names.items())
     source = {None: "row numbers", UNNAMED_AXIS: "the numbers that label the points"}
     notes.append(f"Took {unit}s from {source.get(axis, repr(axis))}, {chosen}.")
     if flags.steps_per_epoch and unit == "step":
         notes.append(f"--steps-per-epoch is not used, because {axis!r} counts steps.")
+    elif flags.steps_per_epoch and steps is not None:
+        _note_epochs(steps[measured], flags.steps_per_epoch, notes)
+    shared = settings_in(frame)
 
     usable = measured if steps is None else np.isfinite(list(columns.values())).any(axis=0)
     steps = np.zeros(len(frame)) if steps is None else steps
@@ -109,26 +137,39 @@ def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[Lo
         advice = "Give --steps-per-epoch N" if unit == "epoch" else "Choose another with --step"
         raise InputError(f"{axis!r} has {columns['step'][wrong][0]:g}, not a count. {advice}")
 
-    keys = [named(frame, name, "--run") for name in (flags.run or "").split(",") if name]
-    if not keys and first_clash(columns) is not None:
-        keys = run_columns(frame, columns["step"], [axis, *names.values()], timed=bool(axis))
+    spare = spare_columns(frame, [axis, *names.values()])
+    if flags.run:
+        given = [name for name in flags.run.split(",") if name and name.lower() != "none"]
+        keys = [named(frame, name, "--run") for name in given]
+    else:
+        keys = run_columns(frame, columns, spare, timed=bool(axis))
     marked = _read_percent_signs(columns, {key: frame[names[key]] for key in accuracies})
-    spare = [name for name in frame.columns if parse_name(name).metric is None and name != axis]
     advice = "If it holds several runs, tell them apart with --run COLUMN"
     advice += f" ({listed(spare)})" * bool(spare) + ". Otherwise choose another axis with --step"
     for labels, rows in by_row_label(frame, keys):
         own = take(columns, rows)
         if axis is None:
             own["step"] = _count_rows(own, flags)
+        own = without_padding(own, notes)
         if not np.isfinite(own["test_acc"]).any():
-            notes.append(f"Skipped the run {labels}, which has no test accuracy.")
+            described = ", ".join(f"{name} {label}" for name, label in labels.items())
+            notes.append(f"Skipped a run with no test accuracy: {described}.")
             continue
         parts = list(attempts(own, notes))
         if len(parts) > 1:
             _refuse_if_steps_count_within_epochs(frame.iloc[rows], axis)
+        stated = _stated_by(frame, rows, shared)
         for number, part in enumerate(parts):
             numbered = {RUN_NUMBER: number} if len(parts) > 1 else {}
-            yield LoggedRun(labels | numbered, merged(part, advice), time_unit, marked)
+            yield LoggedRun(labels | numbered, merged(part, advice), time_unit, marked, stated)
+
+
+def _stated_by(frame: pd.DataFrame, rows: np.ndarray, shared: Settings) -> Settings:
+    """A run's own rows come first. The rest may stand in a line of metadata."""
+    names = [name for name in frame.columns if config_key(name) and has_values(frame[name]).any()]
+    in_rows = set(map(config_key, names))
+    elsewhere = {key: value for key, value in shared.items() if key not in in_rows}
+    return elsewhere | settings_in(frame[names].iloc[rows])
 
 
 def _read_percent_signs(columns: Columns, cells: dict[str, pd.Series]) -> bool:
@@ -170,6 +211,8 @@ def read_log(path: Path, flags: Flags) -> Log:
             for run in _runs_in(on_one_axis(table), flags, log.notes):
                 run.labels = labels | run.labels
                 log.runs.append(run)
+        if not any(np.isfinite(run.columns["test_acc"]).sum() > 1 for run in log.runs):
+            raise InputError("no run has a test accuracy at two steps, so it holds no curve")
         marked = any(run.marked_percent for run in log.runs)
         unit = accuracy_unit([run.columns for run in log.runs], marked, flags.accuracy, log.notes)
     except InputError as error:

@@ -26,6 +26,26 @@ def _looks_like_chance_in_percent(run: Columns) -> bool:
     return bool(test.any() and run["step"][test][0] == 0 and run["test_acc"][test][0] >= 0.7)
 
 
+def _passes_one(runs: Sequence[Columns], key: str) -> bool:
+    """For longer than a stray value would: on three points in a row, or over a third of them."""
+    above = _all(runs, key) > 1 + ROUNDING
+    return bool((above[2:] & above[1:-1] & above[:-2]).any() or 3 * above.sum() > len(above))
+
+
+def _fits_as_a_fraction(run: Columns) -> bool:
+    train = _all([run], "train_acc")
+    return bool((train == 1).sum() > 2 and train.max() == 1 and train.min() < 0.5)
+
+
+def _outside(runs: Sequence[Columns], limit: int) -> str | None:
+    for run in runs:
+        for key in sorted(run.keys() & {"train_acc", "test_acc"}):
+            wrong = (run[key] < 0) | (run[key] > limit * (1 + ROUNDING))
+            if wrong.any():
+                return f"{key} is {run[key][wrong][0]:g} at {run['step'][wrong][0]:.0f}"
+    return None
+
+
 def accuracy_unit(
     runs: Sequence[Columns], marked: bool, given: str | None, notes: list[str]
 ) -> str:
@@ -33,16 +53,25 @@ def accuracy_unit(
     train, test = _all(runs, "train_acc"), _all(runs, "test_acc")
     both = np.concatenate([train, test])
     limit = 1 if given == "fraction" else 100
-    if both.min() < 0 or both.max() > limit * (1 + ROUNDING):
-        wrong = both.min() if both.min() < 0 else both.max()
-        raise InputError(f"an accuracy of {wrong:g} is outside 0 to {limit}")
+    if wrong := _outside(runs, limit):
+        raise InputError(f"{wrong}, which is outside 0 to {limit}")
     if given:
         return given
     if both.max() <= 1 + ROUNDING:
         if marked or all(map(_looks_like_chance_in_percent, runs)):
             raise InputError(f"its accuracies could be percentages that never pass 1%. {ADVICE}")
         return "fraction"
-    if len(train) and train.max() <= 1 + ROUNDING and test.max() > 10:
+    if not (_passes_one(runs, "train_acc") or _passes_one(runs, "test_acc")):
+        raise InputError(
+            f"{_outside(runs, 1)}, and nearly all other accuracies could be fractions. "
+            "Correct that value, or give --accuracy percent"
+        )
+    if any(map(_fits_as_a_fraction, runs)) and _passes_one(runs, "train_acc"):
+        raise InputError(
+            "some of its runs seem to be in percent, and others in fractions. "
+            "Import them from separate files, or give --accuracy percent"
+        )
+    if len(train) and not _passes_one(runs, "train_acc") and test.max() > 10:
         raise InputError(
             f"its training accuracy peaks at {train.max():g} and its test accuracy at "
             f"{test.max():g}, so their units differ. Save both as fractions, or both in percent"

@@ -22,12 +22,13 @@ Cell = tuple[Settings, list[Run]]
 
 
 def cell_settings(run: Run) -> Settings:
-    """The config, with options that are off, and a mark that keeps imported runs apart."""
+    """The config, with options that are off, and marks that keep imported runs and epochs apart."""
     mark = None
     if run.engine == IMPORTED:
         stated = [k for k in run._settings if k in KEYS and k not in (*SEED_KEYS, *THRESHOLD_KEYS)]
         mark = "yes" if stated else run.provenance["source"]
-    return {IMPORTED: mark} | run._settings | {key: run._setting(key) for key in OPTIONS}
+    marks = {IMPORTED: mark, "time_unit": run.time_unit}
+    return marks | run._settings | {key: run._setting(key) for key in OPTIONS}
 
 
 def varying_keys(runs: Sequence[Run]) -> list[str]:

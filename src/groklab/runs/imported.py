@@ -17,7 +17,11 @@ def _diverged(trace: Trace) -> bool:
     """The loss stands beside every training accuracy up to some step, and beside none after."""
     if "train_loss" not in trace or "train_acc" not in trace:
         return False
-    finite = np.isfinite(trace["train_loss"])[np.isfinite(trace["train_acc"])]
+    measured = np.isfinite(trace["train_acc"])
+    finite = np.isfinite(trace["train_loss"])[measured]
+    # A closing evaluation may have no training loss beside it, and the accuracy then holds up.
+    if finite[:-1].all() and (np.diff(np.array(trace["train_acc"])[measured][-2:]) >= 0).all():
+        return False
     return bool(finite[:2].all() and not finite.all() and finite[: finite.sum()].all())
 
 

@@ -47,7 +47,7 @@ def pair_up(control: Sequence[Member], treated: Sequence[Member]) -> list[tuple[
     def places(arm: Sequence[Member], name: str) -> dict[Hashable, int]:
         labels = [tuple(member.settings.get(key) for key in shared) for member in arm]
         if not labels:
-            raise InputError(f"The {name} arm has no runs.")
+            raise InputError(f"The {name} arm has no runs, or only crashed ones.")
         if max(Counter(labels).values()) > 1:
             loose = [key for key in sorted(keys) if key not in shared and len(values(arm, key)) > 1]
             hint = f"Choose one value of {loose[0]}." if loose else "Keep one run per seed."

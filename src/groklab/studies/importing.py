@@ -1,6 +1,7 @@
 """Enters runs that were trained elsewhere into the places that a locked study keeps for them."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from groklab.config.keys import EXTRA
 from groklab.config.stated import StatedConfig
 from groklab.errors import GroklabError, InputError
+from groklab.runs.imported import imported_run
 from groklab.runs.run import Run
 from groklab.studies.folder import Folder
 from groklab.studies.ledger import Ledger, trace_hash
@@ -75,17 +77,35 @@ def _refuse_if_cut_short(place: StatedConfig, run: Run) -> None:
         )
 
 
+def _within_budget(place: StatedConfig, run: Run) -> Run:
+    """Otherwise a run could be trained on until it pleased, while the others stay censored."""
+    budget = place.settings.get("train.steps")
+    if budget is None or run.steps <= budget or run.status == "crashed":
+        return run
+    end = bisect_right(run._columns["step"], budget)
+    trace = {key: column[:end] for key, column in run._columns.items()}
+    if not np.isfinite(trace["test_acc"]).any():
+        raise InputError(f"The run has no test accuracy within the planned train.steps={budget}.")
+    note = f"Left out the steps after the planned train.steps={budget}, up to {run.steps:,}."
+    log.warning("%s", note)
+    provenance = run.provenance | {"notes": [*run.provenance.get("notes", ()), note]}
+    cut = imported_run(place, trace, run.time_unit, run.provenance["source"])
+    return replace(cut, provenance=provenance)
+
+
 def enter(folder: Folder, arrivals: Sequence[tuple[StatedConfig, Run]]) -> list[Run]:
     """Stores each run in its place. Nothing is stored unless all can be."""
     if len({place.id for place, _ in arrivals}) < len(arrivals):
         raise InputError("Several runs match one planned run. Import each with its own keys.")
+    for place, run in arrivals:
+        if run.time_unit != "step":
+            raise InputError("A study counts optimiser steps. Give --steps-per-epoch.")
+        _refuse_if_cut_short(place, run)
+    arrivals = [(place, _within_budget(place, run)) for place, run in arrivals]
     locks, stored = registering_locks(folder), []
     with Ledger.editing(folder.ledger_path) as ledger:
         for place, run in arrivals:
-            if run.time_unit != "step":
-                raise InputError("A study counts optimiser steps. Give --steps-per-epoch.")
             refuse_if_taken(folder, place, run)
-            _refuse_if_cut_short(place, run)
         for place, run in arrivals:
             stored.append(folder.store._save(replace(run, id=place.id, lock=locks.get(place.id))))
             if run.status != "crashed":

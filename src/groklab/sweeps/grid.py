@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 
 from groklab.config.keys import OPTIONS, flatten, to_config
@@ -35,6 +36,18 @@ def _check_measures(config: Config) -> None:
         )
 
 
+def _past_the_budget(config: Config) -> Iterator[str]:
+    """The settings that name a step which the run never reaches."""
+    budget, change = config.train.steps, config.intervention
+    if change.norm is not None and change.norm_from > budget:
+        yield f"intervention.norm_from={change.norm_from}"
+    if change.decay is not None and change.decay_from >= budget:
+        yield f"intervention.decay_from={change.decay_from}"
+    labels = (config.measure.save_weights or "").split()
+    if late := [label for label in labels if label.isdigit() and int(label) > budget]:
+        yield f"measure.save_weights={','.join(late)}"
+
+
 def count_runs(axes: Axes) -> int:
     return math.prod(map(len, axes.values()))
 
@@ -63,4 +76,7 @@ def expand(base: Axes, overrides: Axes) -> list[Config]:
             unused -= flatten(config.resolved()).keys()
     for key in sorted(unused):
         log.warning("%s has no effect with these other settings, and is ignored.", key)
+    late = {name: c.train.steps for c in configs.values() for name in _past_the_budget(c)}
+    for name, budget in late.items():
+        log.warning("%s has no effect in a run that ends at train.steps=%d.", name, budget)
     return list(configs.values())
