@@ -3,11 +3,13 @@ import io
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import psutil
 
 from groklab.api.training import configs_of
 from groklab.cli.main import main
@@ -76,6 +78,21 @@ def cli(*arguments):
 def spawn(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([*COMMAND, *arguments], text=True, **pipes)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def trainers_under(process):
+    found = []
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child] * ("w.serve()" in " ".join(child.cmdline()))
+    return found
 
 
 def assert_close(found, expected, tolerance):

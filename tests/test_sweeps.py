@@ -3,8 +3,6 @@
 import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,19 +11,21 @@ import pytest
 
 import groklab
 from groklab.engine.loop import advance
-from groklab.sweeps import runner
+from groklab.sweeps import pools, runner
 from groklab.sweeps.progress import Progress
-from groklab.sweeps.worker import TrainingError, Worker
-from tests.helpers import TINY, cli, config_of, grokking_trace, make_run, spawn
+from groklab.sweeps.worker import request_for
+from tests.helpers import (
+    TINY,
+    cli,
+    config_of,
+    grokking_trace,
+    make_run,
+    spawn,
+    trainers_under,
+    wait_until,
+)
 
 SHORT_THEN_ENDLESS = ("task.p=7", "train.stop=budget", "train.steps=20,900000000", "--jobs", "1")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_gone(process):
@@ -41,7 +41,7 @@ def test_sweep_prints_a_table_and_a_figure_and_then_trains_nothing(monkeypatch):
     assert first.code == 0
     assert first.out.splitlines()[2].split()[:3] == ["0.5", "2", "2"]
     assert Path("runs/sweep.png").exists()
-    monkeypatch.setattr(runner, "Worker", None)
+    monkeypatch.setattr(pools, "Crew", None)
     assert cli(*arguments).out == first.out
     runs = cli(*arguments, "--json").json
     assert [(run["engine"], run["config"]["seed"]) for run in runs] == [
@@ -53,6 +53,7 @@ def test_sweep_prints_a_table_and_a_figure_and_then_trains_nothing(monkeypatch):
 def test_the_trace_does_not_depend_on_jobs():
     specs = "transformer", "train.steps=40", "seed=0..1"
     one, two = (groklab.sweep(*specs, store=f"runs{jobs}", jobs=jobs) for jobs in (1, 2))
+    assert [run.steps for run in one] == [40, 40]
     assert one.traces().equals(two.traces())
 
 
@@ -86,7 +87,7 @@ def test_stopping_a_sweep_loses_nothing_and_leaves_no_workers(how):
 
 def test_an_interrupted_run_resumes_to_the_same_trace(monkeypatch):
     config, store, steps = config_of(*TINY), groklab.Store(), []
-    monkeypatch.setattr(runner, "SLICE_SECONDS", 0)
+    monkeypatch.setitem(pools.SLICE_SECONDS, "cpu", 0)
 
     def interrupt_once(progress):
         steps.extend(at.step for _, at in progress.active)
@@ -99,16 +100,16 @@ def test_an_interrupted_run_resumes_to_the_same_trace(monkeypatch):
     (run,) = runner.train_missing([config], store, observer=interrupt_once)
     assert steps[10:12] == [None, 11]
     assert run._columns == advance(config).trace
-    assert not list(Path("runs/checkpoints").iterdir())
+    assert not store._checkpoint_path(config.id).exists()
 
 
 def test_a_killed_worker_is_replaced(monkeypatch):
     config, killed = config_of(*TINY), []
-    monkeypatch.setattr(runner, "SLICE_SECONDS", 0)
+    monkeypatch.setitem(pools.SLICE_SECONDS, "cpu", 0)
 
     def kill_once(progress):
         if progress.active and not killed:
-            killed.extend(p for p in psutil.Process().children() if "serve" in p.cmdline()[-1])
+            killed.extend(trainers_under(psutil.Process()))
             killed[0].kill()
 
     (run,) = runner.train_missing([config], groklab.Store(), observer=kill_once)
@@ -117,29 +118,72 @@ def test_a_killed_worker_is_replaced(monkeypatch):
 
 
 def test_a_crash_spares_the_others_and_is_tried_again(monkeypatch):
-    def fail_seed_0(worker, config, start, seconds):
-        if config.seed:
-            return real(worker, config, start, seconds)
-        future = Future()
-        future.set_exception(TrainingError("MemoryError: too big"))
-        return future
+    def fail_seed_0(runs, *rest):
+        return request_for(runs if runs[0][0].seed else [("not a config", None)], *rest)
 
-    real = Worker.advance
     with monkeypatch.context() as patch:
-        patch.setattr(Worker, "advance", fail_seed_0)
+        patch.setattr(pools, "request_for", fail_seed_0)
         result = cli("sweep", *TINY, "seed=0..1", "--jobs", "1", "--json")
     assert result.code == 1
-    assert [run["error"] for run in result.json] == ["MemoryError: too big", None]
+    assert [run["status"] == "crashed" for run in result.json] == [True, False]
+    assert result.json[0]["error"].startswith("AttributeError")
     assert groklab.train(*TINY).steps == 30
 
 
-def test_an_error_in_a_worker_comes_back_as_text():
-    worker = Worker()
-    try:
-        with pytest.raises(TrainingError, match="AttributeError"):
-            worker.advance("not a config", None, 1).result()
-    finally:
-        worker.close()
+def test_the_longest_predicted_runs_start_first(monkeypatch):
+    def note(runs, *rest):
+        decays.extend(config.optimizer.weight_decay for config, at in runs if not at)
+        return request_for(runs, *rest)
+
+    decays = []
+    monkeypatch.setattr(pools, "request_for", note)
+    monkeypatch.setattr(runner._Sweep, "_handle", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        groklab.sweep("mlp", "optimizer.weight_decay=3,0.3,10,1", jobs=2)
+    assert decays == [0.3, 1]
+
+
+def test_a_lone_run_gets_the_idle_cores_and_the_same_trace(monkeypatch):
+    def note(runs, seconds, count):
+        threads.append(count)
+        return request_for(runs, seconds, count)
+
+    threads, specs = [], ("task.p=97", "train.steps=5")
+    monkeypatch.setattr(pools, "request_for", note)
+    monkeypatch.setattr(pools, "usable_cores", lambda: 3)
+    assert groklab.train(*specs)._columns == advance(config_of(*specs)).trace
+    assert set(threads) == {3}
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [
+        ("train.log_every=auto",),
+        ("train.log_every=7", "train.batch_size=8", "optimizer.warmup=100"),
+        ("train.log_every=1", "measure.layer_norms=true"),
+        ("train.log_every=50", "train.gen_threshold=0.01", "train.stop=budget"),
+    ],
+)
+def test_a_larger_budget_continues_to_the_trace_of_an_unbroken_run(specs, monkeypatch):
+    def note(runs, *rest):
+        starts.setdefault(runs[0][0].train.steps, runs[0][1] and runs[0][1].step)
+        return request_for(runs, *rest)
+
+    starts = {}
+    monkeypatch.setattr(pools, "request_for", note)
+    runs = groklab.sweep(*TINY[:2], *specs, "train.steps=131,40,200,333", jobs=1)
+    assert starts == {131: None, 40: None, 200: 131, 333: 200}
+    for run in runs:
+        config = config_of(*TINY[:2], *specs, f"train.steps={run.config['train']['steps']}")
+        assert run._columns == advance(config).trace
+
+
+def test_no_state_is_kept_of_a_run_that_stopped_by_itself():
+    specs = "task.name=firstarg", "task.p=7", "optimizer.lr=0.03"
+    assert groklab.train(*specs, "train.steps=2").t_gen is None
+    assert len(list(Path("runs/checkpoints").iterdir())) == 1
+    assert groklab.train(*specs, "train.steps=2000")._columns == advance(config_of(*specs)).trace
+    assert not list(Path("runs/checkpoints").iterdir())
 
 
 def test_damaged_files_are_set_aside_and_the_run_is_trained_again(caplog):
@@ -162,10 +206,10 @@ def test_a_run_from_older_numerics_warns_until_forced(caplog):
 
 
 def test_a_missing_kernel_is_mentioned_once(monkeypatch, caplog):
-    monkeypatch.setattr(runner, "available_kernels", tuple)
-    runner._say_once_if_slow.cache_clear()
-    runner._say_once_if_slow()
-    runner._say_once_if_slow()
+    monkeypatch.setattr(pools, "available_kernels", tuple)
+    pools._say_once_if_slow.cache_clear()
+    pools._say_once_if_slow()
+    pools._say_once_if_slow()
     assert caplog.text.count("slower") == 1
 
 

@@ -10,7 +10,7 @@ from groklab.api.training import Spec, as_table, configs_of
 from groklab.errors import InputError
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
-from groklab.sweeps.runner import worker_count
+from groklab.sweeps.pools import worker_count
 from groklab.tasks.measures import describe
 from groklab.theories.cases import Case, cases_of
 from groklab.theories.domain import fitted_domain

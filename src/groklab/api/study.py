@@ -20,6 +20,8 @@ from groklab.studies.running import run_study
 from groklab.studies.timestamps import check_authority, stamp, token_path
 from groklab.studies.verification import Verification, verify_study
 from groklab.studies.written import check_amendments, earlier_results
+from groklab.sweeps.pools import Hardware
+from groklab.sweeps.worker import Device
 
 
 class Study:
@@ -72,10 +74,17 @@ class Study:
             if not token_path(path).exists():
                 stamp(path, authority)
 
-    def run(self, *, jobs: int | None = None, progress: bool = True) -> Runs:
+    def run(
+        self,
+        *,
+        jobs: int | None = None,
+        device: Device = "cpu",
+        client: Any = None,
+        progress: bool = True,
+    ) -> Runs:
         """Train the runs that are missing. Refuses without a lock."""
         with progress_display(progress) as observer:
-            return run_study(Folder(self.path), jobs, observer)
+            return run_study(Folder(self.path), Hardware(jobs, device, client), observer)
 
     def pending(self) -> list[dict[str, Any]]:
         """The settings of each run that an `imported` group still waits for."""
@@ -110,9 +119,15 @@ def replica_of(name: str, out: str | Path | None) -> Study:
 
 
 def replicate(
-    name: str, out: str | Path | None = None, *, jobs: int | None = None, progress: bool = True
+    name: str,
+    out: str | Path | None = None,
+    *,
+    jobs: int | None = None,
+    device: Device = "cpu",
+    client: Any = None,
+    progress: bool = True,
 ) -> dict[str, Any]:
     """Train a bundled study afresh under its shipped locks, and return its report's results."""
     study = replica_of(name, out)
-    study.run(jobs=jobs, progress=progress)
+    study.run(jobs=jobs, device=device, client=client, progress=progress)
     return study.report()

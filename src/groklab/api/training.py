@@ -15,8 +15,11 @@ from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.sweeps.grid import expand
+from groklab.sweeps.pools import Hardware
 from groklab.sweeps.runner import train_missing
+from groklab.sweeps.worker import Device
 from groklab.tasks.build import family_rows
+from groklab.theories.planning import expected_seconds
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,16 +42,23 @@ def configs_of(specs: Iterable[Spec], *, single: bool = False) -> list[Config]:
 
 
 def run_configs(
-    configs: list[Config], store: Store | str | Path, jobs: int | None, force: bool, progress: bool
+    configs: list[Config],
+    store: Store | str | Path,
+    hardware: Hardware,
+    force: bool,
+    progress: bool,
 ) -> Runs:
     store = as_store(store)
     with progress_display(progress) as observer:
-        return train_missing(configs, store, jobs=jobs, force=force, observer=observer)
+        return train_missing(
+            configs, store, hardware, force=force, observer=observer, cost=expected_seconds
+        )
 
 
 def train(
     *specs: Spec,
     store: Store | str | Path = DEFAULT_STORE,
+    device: Device = "cpu",
     force: bool = False,
     progress: bool = True,
 ) -> Run:
@@ -56,7 +66,8 @@ def train(
 
     Example: train("transformer", {"optimizer.weight_decay": 3}, "seed=1")
     """
-    (run,) = run_configs(configs_of(specs, single=True), store, None, force, progress)
+    configs = configs_of(specs, single=True)
+    (run,) = run_configs(configs, store, Hardware(device=device), force, progress)
     if run.status == "crashed":
         raise GroklabError(f"Run {run.id} crashed. {run.error}")
     return run
@@ -66,16 +77,19 @@ def sweep(
     *specs: Spec,
     store: Store | str | Path = DEFAULT_STORE,
     jobs: int | None = None,
+    device: Device = "cpu",
+    client: Any = None,
     force: bool = False,
     progress: bool = True,
 ) -> Runs:
     """Train every combination that the store lacks, on all cores unless `jobs` says otherwise.
 
+    `client` is a Dask client, or its scheduler's address, to train on instead.
     A run that crashes is returned with that status, and does not stop the others.
 
     Example: sweep("mlp", {"optimizer.weight_decay": [0.3, 1]}, "seed=0..2")
     """
-    return run_configs(configs_of(specs), store, jobs, force, progress)
+    return run_configs(configs_of(specs), store, Hardware(jobs, device, client), force, progress)
 
 
 def check_rows(*specs: Spec) -> list[dict[str, Any]]:

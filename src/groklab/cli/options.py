@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from groklab.sweeps.worker import Device
+
 Specs = Annotated[
     list[str] | None,
     Argument(
@@ -17,6 +19,13 @@ StorePath = Annotated[
 ]
 Jobs = Annotated[
     int | None, Option(metavar="N", help="Worker processes. The default is one per core.")
+]
+OnDevice = Annotated[
+    Device,
+    Option("--device", case_sensitive=False, help="On a GPU, runs of one shape train together."),
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Train on the Dask cluster with this scheduler.")
 ]
 Force = Annotated[bool, Option("--force", help="Train again even if the store has the run.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone on stdout.")]

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from groklab.api.study import Study, replica_of
-from groklab.cli.options import AsJson, Jobs
+from groklab.cli.options import AsJson, Jobs, OnDevice, Scheduler
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
 from groklab.report.study import verdict_table
 from groklab.studies.folder import Folder, bundled_names
@@ -78,10 +78,16 @@ def timestamp(
 
 
 @study.command()
-def run(folder: StudyPath, jobs: Jobs = None, as_json: AsJson = False) -> None:
+def run(
+    folder: StudyPath,
+    jobs: Jobs = None,
+    device: OnDevice = "cpu",
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
     """Train the runs of a locked study."""
     chosen = Study(folder)
-    runs = chosen.run(jobs=jobs)
+    runs = chosen.run(jobs=jobs, device=device, client=scheduler)
     if as_json:
         print_json([run.to_dict() for run in runs])
     exit_if_crashed(runs)
@@ -137,10 +143,12 @@ def replicate(
         Path | None, Option(metavar="DIR", help="The new folder. Default: ./NAME.")
     ] = None,
     jobs: Jobs = None,
+    device: OnDevice = "cpu",
+    scheduler: Scheduler = None,
     as_json: AsJson = False,
 ) -> None:
     """Take a bundled study from its protocol to a report."""
     replica = replica_of(name, out)
-    runs = replica.run(jobs=jobs)
+    runs = replica.run(jobs=jobs, device=device, client=scheduler)
     report(replica.path, as_json)
     exit_if_crashed(runs)

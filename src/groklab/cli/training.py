@@ -8,7 +8,7 @@ from typer import Exit, Option, Typer
 from groklab.api import training as api
 from groklab.api.analysis import plot as draw
 from groklab.api.prediction import plan
-from groklab.cli.options import AsJson, Force, Jobs, Specs, StorePath
+from groklab.cli.options import AsJson, Force, Jobs, OnDevice, Scheduler, Specs, StorePath
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
 from groklab.files import check_output_path
 from groklab.report.curves import MAX_PLOTTED_RUNS
@@ -16,6 +16,7 @@ from groklab.report.figures import FIGURE_SUFFIXES
 from groklab.report.scores import plan_table
 from groklab.report.text import cell_table, check_table, run_description
 from groklab.runs.store import DEFAULT_STORE
+from groklab.sweeps.pools import Hardware
 
 app = Typer()
 
@@ -25,11 +26,13 @@ def train(
     specs: Specs = None,
     store: StorePath = DEFAULT_STORE,
     jobs: Jobs = None,
+    device: OnDevice = "cpu",
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Train one run, and print its milestones."""
-    (run,) = api.run_configs(api.configs_of(specs or [], single=True), store, jobs, force, True)
+    configs = api.configs_of(specs or [], single=True)
+    (run,) = api.run_configs(configs, store, Hardware(jobs, device), force, True)
     if as_json:
         print_json(run.to_dict())
     elif run.status != "crashed":
@@ -42,6 +45,8 @@ def sweep(
     specs: Specs = None,
     store: StorePath = DEFAULT_STORE,
     jobs: Jobs = None,
+    device: OnDevice = "cpu",
+    scheduler: Scheduler = None,
     force: Force = False,
     plot: Annotated[
         Path | None,
@@ -59,7 +64,9 @@ def sweep(
         return
     if plot:
         check_output_path(plot, FIGURE_SUFFIXES)
-    runs = api.sweep(*specs or [], store=store, jobs=jobs, force=force)
+    runs = api.sweep(
+        *specs or [], store=store, jobs=jobs, device=device, client=scheduler, force=force
+    )
     if as_json:
         print_json([run.to_dict() for run in runs])
     else:

@@ -31,3 +31,9 @@ def chosen_kernel() -> str | None:
             f"GROKLAB_KERNEL={choice} is not available here. Choose from: {', '.join(choices)}."
         )
     return None if choice == "none" else choice
+
+
+def use_threads(count: int) -> None:
+    """The kernel gives the same bits on any number of threads."""
+    if (kernel := chosen_kernel()) and (build := library(kernel)):
+        build.groklab_set_threads(count)

@@ -2,10 +2,10 @@
 
 import math
 import time
+from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from groklab.config.schema import Config
@@ -18,7 +18,7 @@ from groklab.engine.objective import Objective, Rows
 from groklab.engine.optimisers import Optimiser, rates_of
 from groklab.engine.program import Program, State
 from groklab.engine.progress_measures import ProgressMeasures
-from groklab.engine.provenance import provenance
+from groklab.engine.provenance import CPU, provenance
 from groklab.runs.checkpoint import Arrays, Checkpoint
 from groklab.runs.outcome import blew_up, first_step_reaching
 from groklab.runs.trace import TRACE_KEYS, rounded
@@ -44,6 +44,11 @@ def advance(
         return trainer.checkpoint()
 
 
+def _device() -> str:
+    device = jax.devices()[0]
+    return f"{device.platform} ({device.device_kind})" if device.platform != "cpu" else CPU
+
+
 def rows_of(table: Table, chosen: Integers, dtype: str) -> Rows:
     shares = np.full(len(chosen), 1 / len(chosen), dtype)
     return Rows(*jax.device_put((table.operands[chosen], table.labels[chosen], shares)))
@@ -61,15 +66,14 @@ class Trainer:
         self.train, self.test = rows_of(noisy, train, dtype), rows_of(table, test, dtype)
         self.rates = rates_of(config, dtype)
         model = Architecture.of(config, table)
-        program = Program(Objective.of(config, model, chosen_kernel()), Optimiser.of(config))
-        self.kernel = program.objective.kernel
+        self.program = Program(Objective.of(config, model, chosen_kernel()), Optimiser.of(config))
 
         weights = jax.tree.map(lambda w: w.astype(dtype), starting_weights(config, model))
-        state = State(weights, program.optimiser.start(self.rates, weights))
+        state = State(weights, self.program.optimiser.start(self.rates, weights))
         if start:
             state = jax.tree.unflatten(jax.tree.structure(state), start.arrays)
             key_frequencies = start.provenance.get("key_frequencies")
-        self.state = jax.tree.map(jnp.array, state)
+        self.state = jax.device_put(jax.tree.map(np.array, state), may_alias=False)
         self.step = start.step if start else 0
         self.seconds = start.seconds if start else 0.0
         logged = start.trace if start else dict.fromkeys(TRACE_KEYS, ())
@@ -84,8 +88,6 @@ class Trainer:
         self.save_at = set((config.measure.save_weights or "").split())
         self.saved_weights: dict[str, Arrays] = {}
 
-        self._take_steps = compiled(program.take_steps, *self._step_arguments(0))
-        self._measure = compiled(program.measure, self.state.weights, self.train, self.test)
         self.key_frequencies = key_frequencies
         self.measures = ProgressMeasures(model, config.measure)
         self._measure_more = None
@@ -100,7 +102,7 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.last_step or blew_up(self.trace)
+        return self.step >= self.last_step or (bool(self.trace["step"]) and blew_up(self.trace))
 
     @property
     def awaits_key_frequencies(self) -> bool:
@@ -109,26 +111,42 @@ class Trainer:
     def final_key_frequencies(self) -> list[int]:
         return self.measures.key_frequencies(self.state.weights, self.grid)
 
-    def train_for(self, seconds: float) -> None:
-        began = time.perf_counter()
-        save_steps = [int(label) for label in self.save_at if label.isdigit()]
+    @property
+    def log_is_due(self) -> bool:
+        return self.step == self._next_log_step
+
+    @property
+    def _next_log_step(self) -> int:
         if not self.trace["step"]:
-            self._log()
-            self._save_weights("0")
+            return 0
+        due = schedule.next_log_step(int(self.trace["step"][-1]), self.config.train)
+        return min(due, self.last_step)
+
+    @property
+    def steps_to_next_stop(self) -> int:
+        saves = (int(label) - self.step for label in self.save_at if label.isdigit())
+        return min(self._next_log_step - self.step, STEPS_PER_CALL, *(s for s in saves if s > 0))
+
+    def train_for(self, seconds: float) -> None:
+        take_steps, measure = self._programs
+        began = time.perf_counter()
         while not self.finished:
-            due = schedule.next_log_step(int(self.trace["step"][-1]), self.config.train)
-            due = min(due, self.last_step)
-            until = min(due, self.step + STEPS_PER_CALL, *(s for s in save_steps if s > self.step))
-            arguments = self._step_arguments(until - self.step)
-            self.state, self.step = jax.block_until_ready(self._take_steps(*arguments)), until
+            if count := self.steps_to_next_stop:
+                self.state = jax.block_until_ready(take_steps(*self._step_arguments(count)))
+                self.step += count
             self._save_weights(str(self.step))
-            if self.step == due:
-                self._log()
-            if time.perf_counter() - began >= seconds:
+            if self.log_is_due:
+                self.log(measure(self.state.weights, self.train, self.test).tolist())
+            if count and time.perf_counter() - began >= seconds:
                 break
         if self.finished:
             self._save_weights("end")
         self.seconds += time.perf_counter() - began
+
+    @cached_property
+    def _programs(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
+        take_steps = compiled(self.program.take_steps, *self._step_arguments(0))
+        return take_steps, compiled(self.program.measure, self.state.weights, self.train, self.test)
 
     def checkpoint(self) -> Checkpoint:
         keys = {} if self.key_frequencies is None else {"key_frequencies": self.key_frequencies}
@@ -137,19 +155,24 @@ class Trainer:
             last_step=self.step if self.finished else self.last_step,
             seconds=self.seconds,
             trace=self.trace,
-            provenance=provenance(self.kernel) | keys,
+            provenance=provenance(self.program.objective.kernel, _device()) | keys,
             arrays=[np.array(leaf) for leaf in jax.tree.leaves(self.state)],
             saved_weights=self.saved_weights,
         )
 
-    def _step_arguments(self, count: int) -> tuple[object, ...]:
+    def batches(self, count: int) -> Integers | None:
+        """The row numbers for each of the next steps, or None for the full batch."""
         size, rows = self.config.train.batch_size, len(self.train.labels)
-        batches = None
-        if size != "full" and size < rows:
-            batches = np.zeros((STEPS_PER_CALL, size), np.int32)
-            for i in range(count):
-                batches[i] = schedule.batch_at(self.step + i, rows, size, self.config.seed)
-        return self.state, self.rates, self.train, batches, np.int32(self.step), np.int32(count)
+        if size == "full" or size >= rows:
+            return None
+        batches = np.zeros((STEPS_PER_CALL, size), np.int32)
+        for i in range(count):
+            batches[i] = schedule.batch_at(self.step + i, rows, size, self.config.seed)
+        return batches
+
+    def _step_arguments(self, count: int) -> tuple[object, ...]:
+        steps = np.int32(self.step), np.int32(count)
+        return self.state, self.rates, self.train, self.batches(count), *steps
 
     def _measure_arguments(self) -> tuple[Any, ...]:
         return self.state.weights, self.train, self.grid, self.keys
@@ -158,8 +181,8 @@ class Trainer:
         if label in self.save_at:
             self.saved_weights[label] = jax.tree.map(np.array, self.state.weights)
 
-    def _log(self) -> None:
-        measured = self._measure(self.state.weights, self.train, self.test).tolist()
+    def log(self, measured: list[float]) -> None:
+        """Adds what Program.measure found to the trace."""
         train_loss, train_right, test_loss, test_right, weight_norm, grad_norm = measured
         point = {
             "train_loss": train_loss,

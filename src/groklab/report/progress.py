@@ -39,7 +39,7 @@ def progress_display(enabled: bool = True) -> Iterator[Observer]:
     def show(progress: Progress) -> None:
         nonlocal last_line
         if last_line is None:
-            console.print(f"Training {progress.total:,} run(s) on {progress.workers} core(s).")
+            console.print(f"Training {progress.total:,} run(s) on {progress.hardware}.")
             last_line = time.monotonic()
         if live:
             bar.start()

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from groklab.config.overrides import Override
+from groklab.config.schema import MAX_STEPS, Config
 from groklab.config.table_file import TABLES, find_table
 from groklab.errors import GroklabError, InputError
-from groklab.files import NewerFormatError, write_atomically
-from groklab.runs.checkpoint import Arrays, Checkpoint
+from groklab.files import NewerFormatError, digest, write_atomically
+from groklab.runs.checkpoint import Arrays
 from groklab.runs.collection import Runs
 from groklab.runs.run import RUN_FIELDS, SHORT_ID, Run
 from groklab.runs.sealed import json_line, read_sealed, write_sealed
@@ -106,6 +107,12 @@ class Store:
     def _checkpoint_path(self, id: str) -> Path:
         return self.path / "checkpoints" / f"{id}.safetensors"
 
+    def _end_path(self, config: Config) -> Path:
+        """Where a run that used its whole budget stopped. Every budget has the same path."""
+        unlimited = config.train.model_copy(update={"steps": MAX_STEPS})
+        name = digest(config.model_copy(update={"train": unlimited}).resolved())
+        return self.path / "checkpoints" / f"{name}.end.safetensors"
+
     def _weights_folder(self, id: str) -> Path:
         return self.path / "weights" / id
 
@@ -131,18 +138,6 @@ class Store:
             path.replace(path.with_suffix(".damaged"))
             return None
         return run if run and run.status != "crashed" else None
-
-    def _checkpoint(self, id: str) -> Checkpoint | None:
-        path = self._checkpoint_path(id)
-        try:
-            return Checkpoint.load(path)
-        except FileNotFoundError:
-            return None
-        except NewerFormatError:
-            raise
-        except GroklabError as error:
-            log.warning("%s Starting that run from step 0.", error)
-            return None
 
     def _save(self, run: Run) -> Run:
         """Returns the run as stored, which does not hold its trace in memory."""

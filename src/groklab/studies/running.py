@@ -12,8 +12,10 @@ from groklab.runs.run import Run
 from groklab.studies.folder import Folder
 from groklab.studies.ledger import Ledger, trace_hash
 from groklab.studies.locks import freeze_lock, protocol_lock
+from groklab.sweeps.pools import Hardware
 from groklab.sweeps.progress import Observer, Progress
 from groklab.sweeps.runner import train_missing
+from groklab.theories.planning import expected_seconds
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> 
         )
 
 
-def run_study(folder: Folder, jobs: int | None, observer: Observer) -> Runs:
+def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     locks = registering_locks(folder)
     configs = [
         config
@@ -68,7 +70,9 @@ def run_study(folder: Folder, jobs: int | None, observer: Observer) -> Runs:
         enter([progress.latest])
         observer(progress)
 
-    runs = train_missing(configs, folder.store, jobs=jobs, observer=observe, locks=locks)
+    runs = train_missing(
+        configs, folder.store, hardware, observer=observe, locks=locks, cost=expected_seconds
+    )
     if late := enter(runs):
         log.warning("%s lacked %d stored run(s), and now lists them.", ledger.path, late)
     if folder.protocol.checks and not ledger.checks:

@@ -12,11 +12,20 @@ from groklab.runs.run import Run
 class Progress:
     total: int  # runs to train, without those already stored
     workers: int
+    hardware: str = ""  # completes "Training 3 runs on ..."
+    cost_waiting: float = 0.0  # in any unit: only its ratio to the started runs' cost counts
     done: int = 0
     latest: Run | None = None
     active: Sequence[tuple[Config, Checkpoint]] = field(default_factory=list)
     _steps_done: int = 0
     _seconds_done: float = 0.0
+    _started: int = 0
+    _cost_started: float = 0.0
+
+    def add_started(self, cost: float) -> None:
+        self._started += 1
+        self._cost_started += cost
+        self.cost_waiting -= cost
 
     def add_finished(self, run: Run) -> None:
         self.done += 1
@@ -36,7 +45,10 @@ class Progress:
             per_run = (sum(remaining) + sum(at.seconds for _, at in self.active)) / len(remaining)
         else:
             return None
-        waiting = self.total - self.done - len(remaining)
+        waiting: float = self.total - self.done - len(remaining)
+        if self._started:  # the dearest start first, so those that wait count for less
+            waiting -= self.total - self._started
+            waiting += self.cost_waiting * self._started / self._cost_started
         return max([(sum(remaining) + waiting * per_run) / self.workers, *remaining])
 
     def _expected_steps(self, config: Config, at: Checkpoint) -> float:

@@ -1,4 +1,4 @@
-"""A process that trains slices of runs on one core.
+"""Processes that train slices of runs, on one core or on a GPU.
 
 Training never happens in the caller's process. Its JAX settings and thread count then cannot
 change a trace, and a script needs no `__main__` guard. A worker writes no files, and exits when
@@ -12,14 +12,18 @@ import subprocess
 import sys
 import threading
 import warnings
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from queue import SimpleQueue
-from typing import Any
+from typing import Literal
 
 from platformdirs import user_cache_path
 
 from groklab.config.schema import Config
+from groklab.errors import InputError
 from groklab.runs.checkpoint import Checkpoint
+
+Device = Literal["cpu", "gpu"]
+Started = tuple[Config, Checkpoint | None]
 
 ONE_CORE = {
     "JAX_PLATFORMS": "cpu",
@@ -28,6 +32,14 @@ ONE_CORE = {
     "OPENBLAS_NUM_THREADS": "1",
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
 }
+GPU = {
+    "JAX_PLATFORMS": "cuda",
+    "GROKLAB_KERNEL": "none",
+    # True float32. By default, products on a GPU keep 10 bits of each factor.
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "NVIDIA_TF32_OVERRIDE": "0",
+}
+ENVIRONMENTS = {"cpu": ONE_CORE, "gpu": GPU}
 CACHE_BYTES = 2**28
 
 
@@ -48,47 +60,77 @@ class WorkerDiedError(Exception):
     """The process is gone: it was killed, or ran out of memory."""
 
 
-class Worker:
-    def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=_program_cache() | os.environ | ONE_CORE,
-            start_new_session=True,  # Ctrl-C is for the parent, which saves checkpoints first
+def check_device(device: Device) -> None:
+    probe = [sys.executable, "-P", "-c", "import jax; jax.devices()"]
+    env = os.environ | ENVIRONMENTS[device]
+    if device != "cpu" and subprocess.run(probe, env=env, capture_output=True).returncode:
+        raise InputError(
+            "device=gpu, but JAX finds no CUDA GPU here. On a machine that has one, "
+            "install groklab with its cuda extra."
         )
-        self._waiter = ThreadPoolExecutor(max_workers=1)
 
-    def advance(
-        self, config: Config, start: Checkpoint | None, seconds: float
-    ) -> Future[Checkpoint]:
-        return self._waiter.submit(self._exchange, (config, start, seconds))
+
+def request_for(runs: Sequence[Started], seconds: float, threads: int) -> bytes:
+    """Only the worker unpickles it, so a plug-in that fails to load kills no other process."""
+    try:
+        return pickle.dumps((runs, seconds, threads))
+    except (pickle.PicklingError, TypeError) as error:
+        raise TrainingError(f"A plug-in cannot be sent to a worker: {error}") from error
+
+
+class Crew:
+    """Workers, started as they are needed. Any number of threads may call `advance` at once."""
+
+    def __init__(self, device: Device) -> None:
+        self._environment = _program_cache() | os.environ | ENVIRONMENTS[device]
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._all: list[subprocess.Popen[bytes]] = []
+        self._closed, self._lock = False, threading.Lock()
+
+    def advance(self, request: bytes) -> list[Checkpoint]:
+        """A checkpoint for each run, or for the first few if no more fit in memory."""
+        worker = self._hire()
+        assert worker.stdin
+        assert worker.stdout
+        try:
+            pickle.dump(request, worker.stdin)
+            worker.stdin.flush()
+            reply: list[Checkpoint] | str = pickle.load(worker.stdout)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            raise WorkerDiedError(f"The worker died with exit code {_dismiss(worker)}.") from None
+        self._idle.append(worker)
+        if isinstance(reply, str):
+            raise TrainingError(reply)
+        return reply
 
     def close(self) -> None:
-        self._process.kill()
-        self._waiter.shutdown()
-        with contextlib.suppress(BrokenPipeError), self._process:  # closes the pipes and reaps it
-            pass
+        with self._lock:
+            self._closed = True
+        for worker in self._all:
+            _dismiss(worker)
 
-    def _exchange(self, request: tuple[Any, ...]) -> Checkpoint:
-        assert self._process.stdin
-        assert self._process.stdout
-        try:
-            # Pickled twice, so that a plug-in that fails to load is an error and not a dead worker.
-            pickled = pickle.dumps(request)
-        except (pickle.PicklingError, TypeError) as error:
-            raise TrainingError(f"A plug-in cannot be sent to a worker: {error}") from error
-        try:
-            pickle.dump(pickled, self._process.stdin)
-            self._process.stdin.flush()
-            reply = pickle.load(self._process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            raise WorkerDiedError(
-                f"The worker died with exit code {self._process.wait()}."
-            ) from None
-        if isinstance(reply, Checkpoint):
-            return reply
-        raise TrainingError(reply)
+    def _hire(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._closed:
+                raise WorkerDiedError("The sweep has ended.")
+            if self._idle:
+                return self._idle.pop()
+            worker = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=self._environment,
+                start_new_session=True,  # Ctrl-C is for the parent, which saves checkpoints first
+            )
+            self._all.append(worker)
+            return worker
+
+
+def _dismiss(worker: subprocess.Popen[bytes]) -> int:
+    worker.kill()
+    with contextlib.suppress(BrokenPipeError), worker:  # closes the pipes
+        pass
+    return worker.wait()
 
 
 def serve() -> None:
@@ -107,12 +149,15 @@ def serve() -> None:
             os._exit(0)
 
     threading.Thread(target=read_until_closed, daemon=True).start()
-    from groklab.engine.loop import advance
+    from groklab.engine.batch import advance_together
+    from groklab.engine.kernels import use_threads
 
     while True:
-        reply: Checkpoint | str
+        reply: list[Checkpoint] | str
         try:
-            reply = advance(*pickle.loads(requests.get()))
+            runs, seconds, threads = pickle.loads(requests.get())
+            use_threads(threads)
+            reply = advance_together(runs, seconds)
         except Exception as error:
             reply = f"{type(error).__name__}: {error}"
         pickle.dump(reply, replies)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from groklab.config.keys import SEED_KEYS, flatten
@@ -10,7 +11,9 @@ from groklab.engine.schedule import last_step
 from groklab.errors import InputError
 from groklab.runs.store import Store
 from groklab.sweeps.cost import seconds_per_step
-from groklab.theories.predicting import FittedTheory, Prediction
+from groklab.theories.predicting import FittedTheory, Prediction, shipped_theory
+
+MIN_SECONDS = 0.01
 
 
 def _budget_warning(budget: int, prediction: Prediction) -> str | None:
@@ -32,6 +35,16 @@ def _cell_plan(config: Config, theory: FittedTheory) -> dict[str, Any]:
         "seconds": round(steps * seconds_per_step(config), 2),
         "warning": _budget_warning(config.train.steps, prediction),
     }
+
+
+@lru_cache(maxsize=256)
+def _cell_seconds(config: Config) -> float:
+    return float(_cell_plan(config, shipped_theory())["seconds"]) + MIN_SECONDS
+
+
+def expected_seconds(config: Config) -> float:
+    """On one core, by the default theory. A run that it refuses is expected to use its budget."""
+    return _cell_seconds(config.model_copy(update=dict.fromkeys(SEED_KEYS, 0)))
 
 
 def plan_sweep(

@@ -1,0 +1,59 @@
+"""Where a run starts: at its own checkpoint, or where the same run stopped on a smaller budget."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from groklab.config.schema import Config
+from groklab.engine import schedule
+from groklab.engine.provenance import NUMERICS_VERSION
+from groklab.errors import GroklabError
+from groklab.files import NewerFormatError
+from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.run import Run
+from groklab.runs.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def _load(path: Path) -> Checkpoint | None:
+    try:
+        found = Checkpoint.load(path)
+    except FileNotFoundError:
+        return None
+    except NewerFormatError:
+        raise
+    except GroklabError as error:
+        log.warning("%s Training without it.", error)
+        return None
+    return found if found.provenance["numerics"] == NUMERICS_VERSION else None
+
+
+def _can_be_extended(config: Config) -> bool:
+    """Saved weights and restricted loss depend on where the run ends."""
+    return not (config.measure.save_weights or config.measure.restricted_loss)
+
+
+def starting_point(config: Config, store: Store, *, extend: bool) -> Checkpoint | None:
+    if own := _load(store._checkpoint_path(config.id)):
+        return own
+    end = _load(store._end_path(config)) if extend and _can_be_extended(config) else None
+    if not end or end.step >= config.train.steps:
+        return None
+    # The last point was logged because the budget ended. A longer run has it only on its grid.
+    on_grid = schedule.next_log_step(int(end.trace["step"][-2]), config.train) == end.step
+    trace = end.trace if on_grid else {key: column[:-1] for key, column in end.trace.items()}
+    return replace(end, last_step=config.train.steps, trace=trace)
+
+
+def keep_end(config: Config, run: Run, end: Checkpoint, store: Store) -> None:
+    """Keeps the state of the longest run so far, while a larger budget could take it further."""
+    path = store._end_path(config)
+    earlier = _load(path)
+    if not _can_be_extended(config) or (earlier and earlier.step > end.step):
+        return
+    larger = config.train.model_copy(update={"steps": end.step + 1})
+    if run.status != "diverged" and schedule.last_step(run.t_gen, larger) > end.step:
+        end.save(path)
+    else:
+        path.unlink(missing_ok=True)
