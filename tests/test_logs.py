@@ -209,6 +209,7 @@ ONE_RUN = {
     "merged header cells": "step,train,,test,\n,loss,acc,loss,acc\n"
     + csv(LOG.assign(a=1, b=2)[["step", "a", "train_acc", "b", "test_acc"]], header=False),
     "a row of units": csv(PERCENT).replace("\n", "\ncount,%,%\n", 1),
+    "a name twice": [[*LOG, "step"], *LOG.assign(again=STEPS).to_numpy().tolist()],
     "spaces only": csv(LOG, sep=" "),
     "aligned": "Test accuracy by step\n" + LOG.to_string(index=False),
     "savetxt": "# " + csv(LOG.astype(float), sep=" ", float_format="%.18e"),
@@ -239,6 +240,8 @@ SEVERAL = {
     "seed column": csv(BOTH),
     "interleaved": csv(BOTH.sort_index(kind="stable")),
     "a setting": csv(BOTH.rename(columns={"seed": "wd"}).assign(lr=[*range(7)] * 2)),
+    "a label in two spellings": csv(BOTH.assign(seed=[" Lów", *["lo\u0301w"] * 6, *["high"] * 7])),
+    "a run that has just begun": csv(pd.concat([BOTH, LOG[:1].assign(seed=5)])),
     "one after another": csv(pd.concat([LOG, OTHER])),
     "long": csv(BOTH.melt(["seed", "step"])),
     "suffixes": csv(
@@ -310,6 +313,7 @@ UNCLEAR = {
         "'Unnamed: 0'",
         "--step=Unnamed: 0",
     ),
+    "a new id on resuming": (csv(LOG.assign(run_id=[*"aaabbbb"])), "'run_id'", "--run=none"),
     "named checkpoints": (
         csv(LOG.assign(model=[f"ckpt-{step}" for step in STEPS])),
         "a row per 'model'",
@@ -509,6 +513,7 @@ def test_a_setting_per_run_labels_it_and_reaches_a_preset(content):
 
 STATING = {
     "columns": csv(LOG.assign(weight_decay=0.3, lr=[1e-5, *[0.01] * 6])),
+    "above units": csv(LOG.assign(wd=0.3, lr=0.01)).replace("\n", "\nn,-,-,rate,rate\n", 1),
     "a line of metadata": '{"_meta": {"wd": 0.3, "lr": 0.01, "p": 0.1}}\n' + lines(LOG),
     "a config": {"args": {"weight_decay": 0.3, "learning_rate": 0.01}, "history": LISTS},
     "npz": npz(**LOG, wd=np.float32(0.3), lr=0.01),

@@ -61,8 +61,12 @@ def find_header(lines: list[Line]) -> Line:
         if 1 < len(upper) <= width and _understood(_stacked(upper, names)) > _understood(names):
             names = _stacked(upper, names)
     for number, lower in takewhile(_is_text, lines[place + 1 : place + 3]):
-        if _understood(_stacked(names, lower)) >= _understood(names):
+        names_the_index = len(lower) == 1 and not names[0]
+        if names_the_index or _understood(_stacked(names, lower)) > _understood(names):
             names = _stacked(names, lower)
+        else:  # of a line of units, only percent matters
+            units = [*lower, *[""] * len(names)]
+            names = [name + " %" * ("%" in unit) for name, unit in zip(names, units, strict=False)]
         last = number
     return last, names
 

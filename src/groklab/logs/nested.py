@@ -9,6 +9,7 @@ import pandas as pd
 
 from groklab.config.keys import flatten
 from groklab.errors import InputError
+from groklab.logs.headers import distinct_names
 from groklab.logs.names import parse_name
 from groklab.logs.settings import config_key, is_setting
 
@@ -27,6 +28,10 @@ def without_lists(frame: pd.DataFrame) -> pd.DataFrame:
         if frame[name].map(lambda value: isinstance(value, list | dict | np.ndarray)).any():
             del frame[name]
     return frame
+
+
+def _rows_frame(header: list[Any], rows: list[Any]) -> pd.DataFrame:
+    return without_lists(pd.DataFrame(rows, columns=distinct_names(list(map(str, header)))))
 
 
 def _is_series(node: Any) -> bool:
@@ -100,11 +105,11 @@ def tree_frame(node: Any, notes: list[str]) -> pd.DataFrame:
         if all(isinstance(item[0], Mapping) for item in node):
             return _runs(list(enumerate(node)), RUN_NUMBER, notes)
         if all(isinstance(name, str) for name in node[0]):
-            return without_lists(pd.DataFrame(node[1:], columns=node[0]))
+            return _rows_frame(node[0], node[1:])
     if not isinstance(node, Mapping):
         raise InputError("it holds neither named lists nor a list of records")
     if {"columns", "data"} <= node.keys():
-        return without_lists(pd.DataFrame(node["data"], columns=node["columns"]))
+        return _rows_frame(node["columns"], node["data"])
     if _numbered(node) and all(
         isinstance(v, Mapping) and not _holds_curves(v) for v in node.values()
     ):

@@ -151,9 +151,9 @@ def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[Lo
         if axis is None:
             own["step"] = _count_rows(own, flags)
         own = without_padding(own, notes)
-        if not np.isfinite(own["test_acc"]).any():
+        if np.isfinite(own["test_acc"]).sum() < 2:
             described = ", ".join(f"{name} {label}" for name, label in labels.items())
-            notes.append(f"Skipped a run with no test accuracy: {described}.")
+            notes.append(f"Skipped a run with no curve of test accuracy: {described}.")
             continue
         parts = list(attempts(own, notes))
         if len(parts) > 1:

@@ -1,6 +1,7 @@
 """Tells apart the runs that share a table's columns, by the labels in its rows."""
 
 from collections.abc import Collection, Iterator
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -81,15 +82,19 @@ def _in_blocks(codes: np.ndarray, steps: np.ndarray) -> bool:
     return all(starts_afresh(steps[rows], steps.min()) for rows in _rows_by_label(codes))
 
 
+def _side_by_side(codes: np.ndarray, steps: np.ndarray) -> bool:
+    groups = _rows_by_label(codes)
+    return bool(max(steps[g].min() for g in groups) < min(steps[g].max() for g in groups))
+
+
 def _untangles(codes: np.ndarray, steps: np.ndarray, accuracies: np.ndarray) -> bool:
     """The labels run side by side, and the curve zigzags between them."""
 
     def travel(rows: np.ndarray) -> float:
         return float(np.abs(np.diff(accuracies[rows[np.argsort(steps[rows])]])).sum())
 
-    groups = _rows_by_label(codes)
-    side_by_side = max(steps[g].min() for g in groups) < min(steps[g].max() for g in groups)
-    return side_by_side and sum(map(travel, groups)) < 0.75 * travel(np.arange(len(steps)))
+    apart = sum(map(travel, _rows_by_label(codes)))
+    return _side_by_side(codes, steps) and apart < 0.75 * travel(np.arange(len(steps)))
 
 
 def _with_their_settings(frame: pd.DataFrame, keys: list[str], few: list[str]) -> list[str]:
@@ -114,11 +119,14 @@ def run_columns(
     first = columns["step"] == columns["step"].min()
     counts = {name: frame[name].nunique() for name in spare}
     few = [n for n in spare if 1 < counts[n] <= len(frame) / 2 and has_values(frame[n]).all()]
-    found, doubtful = [], []
+    found: list[str] = []
+    doubtful: list[str] = []
     for name in few:
         codes = pd.factorize(frame[name][tested])[0]
         if _names_a_run(name) and (clashes or codes.any()):
-            found.append(name)
+            # A run may get a new id when it resumes, and its parts then follow one another.
+            is_clear = clashes or name == RUN_NUMBER or _side_by_side(codes, steps)
+            (found if is_clear else doubtful).append(name)
         elif not timed:
             doubtful += [name] * _names_a_setting(name)
         elif codes.any() and counts[name] <= MAX_LABELS:
@@ -135,12 +143,19 @@ def run_columns(
     return _with_their_settings(frame, found, few) if found else []
 
 
+def _one_spelling(column: pd.Series) -> np.ndarray:
+    """A number per label, whatever its letter case, spacing or Unicode form."""
+    codes, labels = pd.factorize(column, use_na_sentinel=False)
+    spelled = [normalize("NFKC", " ".join(str(label).split())).casefold() for label in labels]
+    return pd.factorize(np.array(spelled, object))[0][codes]
+
+
 def by_row_label(frame: pd.DataFrame, keys: list[str]) -> Iterator[tuple[Labels, np.ndarray]]:
     """Each run's labels and row numbers, in the order of the file."""
     if not keys:
         yield {}, np.arange(len(frame))
         return
-    groups = frame.groupby(keys, sort=False, dropna=False).indices
+    groups = frame.groupby([_one_spelling(frame[key]) for key in keys], sort=False).indices
     if len(groups) > MAX_LABELS:
         raise InputError(
             f"{', '.join(keys)} would make over {MAX_LABELS:,} runs, which is the limit"
