@@ -16,13 +16,32 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+@jax.custom_vjp
+def product(x: Array, matrix: Array) -> Array:
+    """x @ matrix, with a faster gradient. `matrix` has two axes, or as many as x."""
+    return x @ matrix
+
+
+def _product_gradients(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    x, matrix = saved
+    d_x = d_out @ matrix.mT
+    if matrix.ndim == 2:
+        x, d_out = (array.reshape(-1, array.shape[-1]) for array in (x, d_out))
+    # XLA's fast CPU library takes no transposed left factor, so the smaller one is copied.
+    copy = jax.lax.optimization_barrier if jax.default_backend() == "cpu" else jnp.asarray
+    return d_x, copy(x.mT) @ d_out if x.size <= d_out.size else copy(copy(d_out.mT) @ x).mT
+
+
+product.defvjp(lambda x, matrix: (x @ matrix, (x, matrix)), _product_gradients)
+
+
 def bias_of(weights: Weights, name: str) -> Array:
     matrix = weights[f"{name}.weight"]
     return weights.get(f"{name}.bias", jnp.zeros(matrix.shape[1], matrix.dtype))
 
 
 def dense(weights: Weights, name: str, x: Array) -> Array:
-    return x @ weights[f"{name}.weight"] + bias_of(weights, name)
+    return product(x, weights[f"{name}.weight"]) + bias_of(weights, name)
 
 
 def inverse_deviation(x: Array) -> Array:

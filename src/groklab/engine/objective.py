@@ -14,7 +14,7 @@ from groklab.config.schema import Config
 from groklab.engine import forward
 from groklab.engine.architecture import Architecture
 from groklab.engine.fold import Fold, fold_outputs
-from groklab.engine.layers import Weights
+from groklab.engine.layers import Weights, product
 from groklab.engine.losses import LOSSES, margins
 from groklab.engine.models import first_block, mlp, transformer
 from groklab.engine.native import call_kernel, native_outputs
@@ -86,7 +86,7 @@ class Objective:
         elif self.kernel:
             apply = partial(native_outputs, self.kernel)
             features = transformer.features(self.model, weights, rows.operands, apply)
-            logits = features @ weights["unembed"]
+            logits = product(features, weights["unembed"])
         else:
             logits = forward.logits(self.model, weights, rows.operands)
         right = rows.labels[:, None] == jnp.arange(logits.shape[1])

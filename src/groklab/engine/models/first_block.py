@@ -13,7 +13,7 @@ from jax import Array
 
 from groklab.engine.architecture import Architecture
 from groklab.engine.fold import Fold, position_index
-from groklab.engine.layers import Weights, bias_of, dense, inverse_deviation, layer_norm
+from groklab.engine.layers import Weights, bias_of, dense, inverse_deviation, layer_norm, product
 
 ApplyFold = Callable[[Fold, Array, str], Array]
 
@@ -84,15 +84,15 @@ class FirstBlock:
         return layer_norm(self.weights, f"block0.{name}", x) if self.model.norm == place else x
 
     def _per_head(self, x: Array, name: str) -> Array:
-        return (x @ self.weights[f"block0.{name}"]).reshape(len(x), self.model.heads, -1)
+        return product(x, self.weights[f"block0.{name}"]).reshape(len(x), self.model.heads, -1)
 
     def _table_into(self, matrix: Array | None) -> Array:
         """A row per slot for the residual, then a row per (head, slot) for attention."""
         output, inputs = self.weights["block0.output"], self.inputs
         if matrix is not None:
-            output, inputs = output @ matrix, inputs @ matrix
+            output, inputs = product(output, matrix), product(inputs, matrix)
         per_head = output.reshape(self.model.heads, -1, output.shape[1])
-        rows = jnp.einsum("shk,hko->hso", self.values, per_head)
+        rows = product(self.values.swapaxes(0, 1), per_head)
         return jnp.concatenate([inputs, rows.reshape(-1, output.shape[1])])
 
     def _lookup(self, table: Array, index: Array, coef: Array) -> Array:

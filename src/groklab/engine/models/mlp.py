@@ -5,7 +5,7 @@ from jax import Array
 
 from groklab.engine.architecture import Architecture
 from groklab.engine.fold import Fold, position_index
-from groklab.engine.layers import ACTIVATIONS, Weights, bias_of, dense
+from groklab.engine.layers import ACTIVATIONS, Weights, bias_of, dense, product
 
 
 def _first_layer(model: Architecture, weights: Weights) -> Array:
@@ -14,7 +14,7 @@ def _first_layer(model: Architecture, weights: Weights) -> Array:
     if model.kind == "onehot_mlp":
         return matrix
     per_position = matrix.reshape(model.positions, model.d_model, model.width)
-    return jnp.concatenate([weights["embed"] @ block for block in per_position])
+    return jnp.concatenate([product(weights["embed"], block) for block in per_position])
 
 
 def features(model: Architecture, weights: Weights, operands: Array) -> Array:

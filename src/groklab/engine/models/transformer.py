@@ -9,7 +9,7 @@ from jax import Array
 
 from groklab.engine.architecture import Architecture
 from groklab.engine.fold import Fold, position_index
-from groklab.engine.layers import ACTIVATIONS, Weights, bias_of, dense, layer_norm
+from groklab.engine.layers import ACTIVATIONS, Weights, bias_of, dense, layer_norm, product
 from groklab.engine.models.first_block import ApplyFold, FirstBlock
 
 
@@ -19,7 +19,7 @@ def _attend(model: Architecture, weights: Weights, block: str, queries: int, x: 
     head_size = model.d_model // model.heads
 
     def project(name: str, source: Array) -> Array:
-        return (source @ weights[f"{block}.{name}"]).reshape(-1, rows, model.heads, head_size)
+        return product(source, weights[f"{block}.{name}"]).reshape(-1, rows, model.heads, head_size)
 
     query, key, value = project("query", x[-queries:]), project("key", x), project("value", x)
     # Sequences are a few tokens long, where broadcasting beats thousands of tiny matrix products.
@@ -27,7 +27,7 @@ def _attend(model: Architecture, weights: Weights, block: str, queries: int, x: 
     visible = jnp.tri(length, dtype=bool)[-queries:, :, None, None]
     attention = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=1)
     mixed = (attention[..., None] * value).sum(axis=1)
-    return mixed.reshape(queries, rows, model.d_model) @ weights[f"{block}.output"]
+    return product(mixed.reshape(queries, rows, model.d_model), weights[f"{block}.output"])
 
 
 def _feed_forward(model: Architecture, weights: Weights, block: str, x: Array) -> Array:
@@ -83,17 +83,17 @@ def fold(model: Architecture, weights: Weights, operands: Array) -> tuple[Fold, 
     attention = jax.nn.softmax(jnp.pad(scores, ((0, 0), (0, 1), (0, 0))), axis=1)[:, :-1]
     index = slots[..., None] + len(inputs) * jnp.arange(heads, dtype=slots.dtype)
 
-    values = (inputs @ value).reshape(len(inputs), heads, -1)
+    values = product(inputs, value).reshape(len(inputs), heads, -1).swapaxes(0, 1)
 
     def table_into(matrix: Array) -> Array:
-        per_head = (output @ matrix).reshape(heads, d // heads, -1)
-        return jnp.einsum("thk,hko->hto", values, per_head).reshape(heads * len(inputs), -1)
+        per_head = product(output, matrix).reshape(heads, d // heads, -1)
+        return product(values, per_head).reshape(heads * len(inputs), -1)
 
     stream = equals + equals @ value @ output
     folded = Fold(
         table=table_into(up),
         bias=dense(weights, "block0.up", stream),
-        readout=weights["block0.down.weight"] @ unembed,
+        readout=product(weights["block0.down.weight"], unembed),
         skip=table_into(unembed),
         out_bias=(stream + bias_of(weights, "block0.down")) @ unembed,
         coef=attention.reshape(len(operands), -1),
