@@ -22,6 +22,7 @@ test: .venv/dev.done
 
 bench: pytorch
 	$(FAIR_MALLOC) $(BIN)/python -m bench.speed
+	$(BIN)/python -m bench.scale
 
 # With PyTorch installed, `make test` also follows its optimisers.
 pytorch: .venv/bench.done

@@ -13,9 +13,9 @@ from groklab.config.schema import TaskConfig
 from groklab.files import digest
 from groklab.tasks.build import build_table
 from groklab.tasks.generator import KINDS, new_families
-from groklab.tasks.relabelling import canonical_hash, canonical_task
+from groklab.tasks.relabelling import KnownFamilies, canonical_hash, canonical_task
 from groklab.tasks.table import Table, all_operands
-from groklab.theories.sampling import known_tables, sample_settings
+from groklab.theories.sampling import sample_settings
 
 
 def task(text, p=13):
@@ -74,7 +74,7 @@ def test_renaming_and_reordering_leave_the_hash_alone(name, seed):
 
 @pytest.fixture(scope="module")
 def families():
-    drawn = new_families(random_state(Stream.FAMILIES, 0), known_tables([task("modadd")]))
+    drawn = new_families(random_state(Stream.FAMILIES, 0), KnownFamilies([task("modadd")]))
     return list(itertools.islice(drawn, 30))
 
 

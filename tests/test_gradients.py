@@ -9,12 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.textbook_jax import JaxTrainer
 from groklab.engine import objective as objective_module
 from groklab.engine.architecture import Architecture
 from groklab.engine.fold import Fold, fold_outputs
 from groklab.engine.initial import initial_weights
 from groklab.engine.kernels import available_kernels
-from groklab.engine.loop import rows_of
+from groklab.engine.loop import advance, rows_of
 from groklab.engine.losses import LOSSES
 from groklab.engine.native import call_kernel
 from groklab.engine.objective import Objective
@@ -206,3 +207,19 @@ def test_textbook_float32_rounds_as_numpy_does(kernel, label):
     exact = -np.exp(np.delete(logits, label).astype(float)).sum()
     assert abs(expected / exact - 1) > 0.01, "these logits must expose the rounding"
     assert logit_gradient(kernel, "textbook_cross_entropy", logits, label)[1][label] == expected
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [
+        ("mlp",),
+        ("embedding-mlp",),
+        ("transformer", "model.layers=2", "model.norm=pre", "model.d_model=8"),
+    ],
+)
+def test_the_benchmarks_textbook_jax_loop_trains_what_groklab_does(specs):
+    config = config_of(*specs, "task.p=7", "model.width=16", "train.steps=15")
+    trainer, ours = JaxTrainer(config), advance(config).trace
+    theirs = [trainer.step(measure=True) for _ in ours["step"]]
+    for key in ("train_loss", "test_loss"):
+        assert_close([point[key] for point in theirs], ours[key], 1e-4)

@@ -13,10 +13,12 @@ from groklab import Refusal, Theory
 from groklab.api.training import configs_of
 from groklab.config.keys import flatten
 from groklab.theories import registry
-from groklab.theories.cases import cases_of, inputs_for, read_cases
+from groklab.theories.cases import cases_of
 from groklab.theories.fitting import fit_theory
 from groklab.theories.inputs import Inputs
 from groklab.theories.noise import PUBLISHED_NOISE
+from groklab.theories.pilots import PilotPool
+from groklab.theories.reading import inputs_for, read_cases
 from groklab.theories.registry import BUILT_IN
 from groklab.theories.scoring import Answer, answer, main_rung, score
 from groklab.theories.validation import leave_out
@@ -129,7 +131,7 @@ def test_an_exploit_does_no_better_than_a_constant(exploit, telltale_runs):
 
 
 def test_a_config_theory_sees_no_trace_and_no_other_run(corpus):
-    inputs = inputs_for(BUILT_IN["clock"], corpus[0], corpus)
+    inputs = inputs_for(BUILT_IN["clock"], corpus[0], PilotPool(corpus))
     assert (inputs.probe, inputs.pilots) == (None, None)
 
 
@@ -145,12 +147,12 @@ def test_runs_that_end_or_generalise_inside_the_window_are_counted_apart():
 
 def test_pilots_come_from_other_cells_and_do_not_depend_on_the_answer(corpus):
     theory = BUILT_IN["pilot-clock"]
-    case = next(c for c in corpus if len(inputs_for(theory, c, corpus).pilots) > 1)
-    pilots = inputs_for(theory, case, corpus).pilots
+    case = next(c for c in corpus if len(inputs_for(theory, c, PilotPool(corpus)).pilots) > 1)
+    pilots = inputs_for(theory, case, PilotPool(corpus)).pilots
     cells = {id(c.inputs): c.cell for c in corpus}
     assert case.cell not in {cells[id(pilot.inputs)] for pilot in pilots}
     slower = replace(case, run=replace(case.run, t_gen=10**7, steps=10**8))
-    assert [id(p.inputs) for p in inputs_for(theory, slower, corpus).pilots] == [
+    assert [id(p.inputs) for p in inputs_for(theory, slower, PilotPool(corpus)).pilots] == [
         id(p.inputs) for p in pilots
     ]
 

@@ -1,6 +1,6 @@
 """Copies a study's frozen constants and held-out scores into the package, for `groklab predict`.
 
-Usage: python -m tools.ship_theories studies/clock-2
+Usage: python -m tools.ship_theories studies/clock-3
 """
 
 import json
@@ -12,17 +12,20 @@ from groklab.studies.documents import read_document
 from groklab.studies.folder import Folder
 from groklab.theories.predicting import SHIPPED_PATH
 
-UNUSED = ("predictions", "family_intervals", "code_sha256")
+UNUSED = ("predictions", "chances", "code_sha256")
 
 
 def shipped_from(folder: Folder) -> dict[str, Any]:
     freeze = read_document(folder.lock_path("freeze"))
     study = folder.path.resolve().name
     scores = {s["theory"]: s for s in json.loads(folder.results_path.read_bytes())["scores"]}
+    tiers = {entry["theory"]: entry["tier"] for entry in freeze["theories"]}
     return {
         "study": study,
         "freeze": freeze["hash"],
-        "default": freeze["theory"],
+        "defaults": {
+            tiers[name]: name for name in (*freeze["forecast"]["others"], freeze["theory"])
+        },
         "domain": freeze["corpus"]["domain"],
         "theories": [
             {key: value for key, value in entry.items() if key not in UNUSED}

@@ -8,7 +8,8 @@ from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import TaskConfig
 from groklab.tasks.families import FAMILIES
 from groklab.tasks.generator import KINDS, PRIMES, Generated, new_families
-from groklab.theories.sampling import Settings, known_tables, sample_settings
+from groklab.tasks.relabelling import KnownFamilies
+from groklab.theories.sampling import Settings, sample_settings
 
 SEED = 3
 GENERATED_FAMILIES = 80
@@ -28,7 +29,7 @@ def main() -> None:
         runs = sample_settings(random, family, RUNS_PER_SHAPE)
         return list(itertools.islice(runs, SHAPES * RUNS_PER_SHAPE))
 
-    known = known_tables(TaskConfig(name=name) for name in FAMILIES)
+    known = KnownFamilies(TaskConfig(name=name) for name in FAMILIES)
     drawn = new_families(random_state(Stream.FAMILIES, SEED), known)
     families = list(itertools.islice(drawn, GENERATED_FAMILIES))
     runs = {family: runs_of(family) for family in families}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from groklab.api.training import Spec, as_table, configs_of
+from groklab.api.training import Spec, as_table, configs_of, run_config
 from groklab.errors import InputError
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
-from groklab.sweeps.pools import worker_count
+from groklab.sweeps.pools import Hardware, worker_count
 from groklab.tasks.measures import describe
 from groklab.theories.cases import Case, cases_of
 from groklab.theories.domain import fitted_domain
@@ -18,20 +19,42 @@ from groklab.theories.planning import plan_sweep
 from groklab.theories.predicting import FittedTheory, Prediction, shipped, shipped_theory
 from groklab.theories.registry import THEORIES, find_theory
 from groklab.theories.theory import Theory
-from groklab.theories.validation import evaluate, headline, leaderboard
+from groklab.theories.trying import predict_from_pilot, predict_from_probe
+from groklab.theories.validation import headline, leaderboard
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def predict(*specs: Spec, theory: str | FittedTheory | None = None) -> Prediction:
-    """Predict t_gen without training, by a shipped theory's name or one from `fit_theory`.
+def predict(
+    *specs: Spec,
+    theory: str | FittedTheory | None = None,
+    probe: bool = False,
+    pilot: bool = False,
+    store: Store | str | Path = DEFAULT_STORE,
+    progress: bool = True,
+) -> Prediction:
+    """Predict t_gen, by a shipped theory's name or one from `fit_theory`.
+
+    Nothing is trained, unless `probe` asks for the run's first steps or `pilot` for a cheaper run.
 
     Example: predict("transformer", {"task.p": 59, "optimizer.weight_decay": 0.3})
     """
+    if probe and pilot:
+        raise InputError("probe and pilot are two tiers. Choose one.")
     (config,) = configs_of(specs, single=True)
-    fitted = theory if isinstance(theory, FittedTheory) else shipped_theory(theory)
-    return fitted._predict(config)
+    tier = "probe" if probe else "pilot" if pilot else "config"
+    fitted = theory if isinstance(theory, FittedTheory) else shipped_theory(theory, tier)
+    if tier == "config":
+        return fitted._predict(config)
+    if fitted.theory.tier != tier:
+        raise InputError(
+            f"{fitted.theory.name} is a {fitted.theory.tier} theory, and uses no {tier}."
+        )
+    train = partial(run_config, store=store, hardware=Hardware(), force=False, progress=progress)
+    if probe:
+        return predict_from_probe(fitted, config, train)
+    return predict_from_pilot(fitted, config, train, as_store(store).runs)
 
 
 def plan(
@@ -61,7 +84,7 @@ def _cases(runs: Iterable[Run]) -> list[Case]:
 def fit_theory(theory: str | Theory, runs: Iterable[Run]) -> FittedTheory:
     """Fit a theory to runs by censored likelihood, and cross-validate it."""
     theory, cases = find_theory(theory), _cases(runs)
-    return FittedTheory(theory, evaluate(theory, cases), fitted_domain(theory, cases))
+    return FittedTheory(theory, leaderboard([theory], cases)[0], fitted_domain(theory, cases))
 
 
 def leaderboard_entries(

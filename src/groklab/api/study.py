@@ -10,6 +10,7 @@ from groklab.report.study import write_report
 from groklab.runs.collection import Runs
 from groklab.runs.store import Store
 from groklab.studies.documents import Document, hashed
+from groklab.studies.drawing import draw_held_out
 from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import PROTOCOL, Folder, copy_bundled, start_study
 from groklab.studies.freezing import freeze_theory
@@ -55,6 +56,13 @@ class Study:
         Refuses if a held-out run exists in the study's own store or in one of `stores`.
         """
         return self._issue(freeze_theory, stores, authority)
+
+    def draw(self, *, stores: Iterable[str | Path] = (), authority: str | None = None) -> str:
+        """Generate the held-out runs from the freeze's hash, and commit their predictions.
+
+        Refuses if one of them exists in the study's own store or in one of `stores`.
+        """
+        return self._issue(draw_held_out, stores, authority)
 
     def _issue(
         self, issue: Callable[..., Document], stores: Iterable[str | Path], authority: str | None

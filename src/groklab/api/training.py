@@ -55,6 +55,15 @@ def run_configs(
         )
 
 
+def run_config(
+    config: Config, store: Store | str | Path, hardware: Hardware, force: bool, progress: bool
+) -> Run:
+    (run,) = run_configs([config], store, hardware, force, progress)
+    if run.status == "crashed":
+        raise GroklabError(f"Run {run.id} crashed. {run.error}")
+    return run
+
+
 def train(
     *specs: Spec,
     store: Store | str | Path = DEFAULT_STORE,
@@ -66,11 +75,8 @@ def train(
 
     Example: train("transformer", {"optimizer.weight_decay": 3}, "seed=1")
     """
-    configs = configs_of(specs, single=True)
-    (run,) = run_configs(configs, store, Hardware(device=device), force, progress)
-    if run.status == "crashed":
-        raise GroklabError(f"Run {run.id} crashed. {run.error}")
-    return run
+    (config,) = configs_of(specs, single=True)
+    return run_config(config, store, Hardware(device=device), force, progress)
 
 
 def sweep(

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from groklab.api import prediction as api
-from groklab.cli.options import AsJson, Specs
+from groklab.cli.options import AsJson, Specs, StorePath
 from groklab.cli.output import print_json, print_table, tell
+from groklab.errors import InputError
 from groklab.report.scores import (
     constants_table,
     family_table,
@@ -31,6 +32,9 @@ Stores = Annotated[
 
 
 def _runs_in(stores: list[Path]) -> list[Run]:
+    for path in stores:
+        if not path.expanduser().is_dir():
+            raise InputError(f"The store {path} does not exist.")
     return [run for path in stores for run in Store(path).runs()]
 
 
@@ -40,10 +44,17 @@ def predict(
     theory: Annotated[
         str | None, Option(metavar="NAME", help="One from `groklab theories list`.")
     ] = None,
+    probe: Annotated[
+        bool, Option("--probe", help="Train the run's first 200 steps, and predict from them.")
+    ] = False,
+    pilot: Annotated[
+        bool, Option("--pilot", help="Train a run of a tenth of the cost, and predict from it.")
+    ] = False,
+    store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
-    """Predict the grokking step from a config, without training."""
-    prediction = api.predict(*specs or [], theory=theory)
+    """Predict the grokking step from a config. Only --probe and --pilot train anything."""
+    prediction = api.predict(*specs or [], theory=theory, probe=probe, pilot=pilot, store=store)
     if as_json:
         print_json(prediction.to_dict())
     else:
@@ -69,7 +80,7 @@ def fit(
 ) -> None:
     """Fit one theory to stored runs (./runs by default)."""
     summary = api.fit_theory(
-        name or shipped()["default"], _runs_in(stores or [DEFAULT_STORE])
+        name or shipped()["defaults"]["config"], _runs_in(stores or [DEFAULT_STORE])
     ).summary
     if as_json:
         return print_json(summary)

@@ -11,6 +11,7 @@ from groklab.cli.options import AsJson, Jobs, OnDevice, Scheduler
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
 from groklab.report.study import verdict_table
 from groklab.studies.folder import Folder, bundled_names
+from groklab.studies.locks import awaited_lock
 
 app = Typer()
 study = Typer(no_args_is_help=True)
@@ -61,6 +62,17 @@ def freeze(
     _print_lock("freeze", Study(folder).freeze(stores=stores or [], authority=authority), as_json)
 
 
+@study.command()
+def draw(
+    folder: StudyPath,
+    stores: OtherStores = None,
+    authority: Authority = None,
+    as_json: AsJson = False,
+) -> None:
+    """Generate held-out families from the freeze's hash, and commit their predictions."""
+    _print_lock("draw", Study(folder).draw(stores=stores or [], authority=authority), as_json)
+
+
 def _print_lock(kind: str, hash: str, as_json: bool) -> None:
     if as_json:
         return print_json({"kind": kind, "hash": hash})
@@ -93,8 +105,8 @@ def run(
     exit_if_crashed(runs)
     if awaited := chosen.pending():
         then = f"{len(awaited)} more come from groklab.Recorder, or `groklab import --store {{}}`"
-    elif len(chosen.store.runs()) < len(Folder(chosen.path).protocol.configs()):
-        then = "`groklab study freeze {}` lets the held-out runs start"
+    elif kind := awaited_lock(Folder(chosen.path)):
+        then = f"`groklab study {kind} {{}}` comes next"
     else:
         then = "`groklab study report {}` gives the verdicts"
     tell(f"{len(runs)} runs are trained. {then.format(shlex.quote(str(folder)))}.")

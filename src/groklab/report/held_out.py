@@ -12,6 +12,7 @@ from groklab.report.blocks import Block, Bullets, Heading, Paragraph, Picture
 from groklab.report.figures import literal, new_figure, tidy
 from groklab.report.scores import (
     WITHIN,
+    calibration_table,
     constants_table,
     family_table,
     ladder_table,
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+COLOURS = 10
+
 
 def _draw_predictions(axes: Axes, runs: list[Document]) -> None:
     observed = np.array([max(1, run["t_gen"] or run["steps"]) for run in runs])
@@ -35,9 +38,10 @@ def _draw_predictions(axes: Axes, runs: list[Document]) -> None:
     factor = 10**MAIN_TOLERANCE
     axes.fill_between(ends, ends / factor, ends * factor, color="0.9", linewidth=0)
     axes.plot(ends, ends, color="0.4", linewidth=0.8)
-    for number, family in enumerate(sorted({run["family"] for run in runs})):
+    families = sorted({run["family"] for run in runs})
+    for number, family in enumerate(families):
         own = np.array([run["family"] == family for run in runs])
-        style: Document = {"color": f"C{number % 10}", "markersize": 5, "alpha": 0.85}
+        style: Document = {"color": f"C{number % COLOURS}", "markersize": 5, "alpha": 0.85}
         axes.plot(
             observed[own & ~censored],
             predicted[own & ~censored],
@@ -49,7 +53,8 @@ def _draw_predictions(axes: Axes, runs: list[Document]) -> None:
             observed[own & censored], predicted[own & censored], ">", fillstyle="none", **style
         )
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
-    axes.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    if len(families) <= COLOURS:
+        axes.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
     tidy(axes, "observed t_gen", "predicted t_gen")
 
 
@@ -81,6 +86,8 @@ def held_out_blocks(results: Document, freeze: Document) -> Iterator[Block]:
     yield Paragraph(
         f"Forecast at the freeze: {forecast['share']:g} {WITHIN}. {forecast['description']}"
     )
+    if others := forecast.get("others"):
+        yield Bullets([f"Forecast for {name}: {share:g}." for name, share in others.items()])
     if forecast["risks"]:
         yield Bullets([f"Named in advance: {risk}" for risk in forecast["risks"]])
     numbered = [run for run in frozen["runs"] if run["predicted"] is not None]
@@ -96,8 +103,14 @@ def held_out_blocks(results: Document, freeze: Document) -> Iterator[Block]:
             f"The 80% interval covers {share_text(tested['interval_coverage'])} of those scored."
         )
         yield family_table(tested)
-        yield Heading("Rivals frozen at the same time", 3)
+        if tested["calibration"]:
+            yield Heading("The chance of generalising", 3)
+            yield calibration_table(tested["calibration"])
+        yield Heading("Every theory frozen at the same time", 3)
         yield rivals_table(results["scores"])
+        if results["scores_slow"]:
+            yield Heading("The slow runs alone", 3)
+            yield rivals_table(results["scores_slow"])
     corpus = frozen["corpus"]
     yield Heading("The fit, as frozen", 3)
     yield Paragraph(
@@ -107,4 +120,7 @@ def held_out_blocks(results: Document, freeze: Document) -> Iterator[Block]:
         f"{frozen['overlap_rule']}"
     )
     yield constants_table(entry["fit"])
+    for other in (e for e in freeze["theories"] if e["theory"] in forecast.get("others", ())):
+        yield Paragraph(f"{other['theory']}: {other['formula']}.")
+        yield constants_table(other["fit"])
     yield leaderboard_table(freeze["theories"])

@@ -12,6 +12,7 @@ from groklab.theories.validation import headline
 Record = dict[str, Any]
 
 WITHIN = f"within ±{MAIN_TOLERANCE:.2f} dex (a factor of two)"
+SLIGHT = 1.1  # a driver that moves t_gen by less is not printed
 
 
 def share_text(value: float | None, interval: Sequence[float] | None = None) -> str:
@@ -20,13 +21,28 @@ def share_text(value: float | None, interval: Sequence[float] | None = None) -> 
     return f"{value:.3f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
 
 
+def _factor_text(factor: float) -> str:
+    return f"{max(factor, 1 / factor):5.1f}× {'later ' if factor > 1 else 'sooner'}"
+
+
 def prediction_text(prediction: Prediction) -> str:
     if prediction.refused:
         return f"No prediction from {prediction.theory}. {prediction.refused}"
-    lines = [f"t_gen ≈ {prediction.t_gen:,} steps"]
+    if prediction.observed:
+        return f"t_gen = {prediction.t_gen:,} steps. The probe itself generalised."
+    lines = [
+        f"t_gen ≈ {prediction.t_gen:,} steps"
+        + ", if it generalises" * (prediction.probability is not None)
+    ]
     if prediction.interval:
         lines += ["80% interval: {:,} to {:,}".format(*prediction.interval)]
         lines += [f"Budget worth setting: train.steps={prediction.budget}"]
+    if prediction.probability is not None:
+        chance = min(max(prediction.probability, 0.01), 0.99)
+        lines += [f"Chance of generalising within {prediction.steps:,} steps: {chance:.0%}"]
+    if shown := [d for d in prediction.drivers if not 1 / SLIGHT < d["factor"] < SLIGHT]:
+        lines += ["Against a typical fitted run:"]
+        lines += [f"  {_factor_text(d['factor'])}  {d['cause']}" for d in shown]
     record, scored = "It has no held-out score.", prediction.held_out
     if scored and scored["n"]:
         record = (
@@ -84,13 +100,14 @@ def leaderboard_table(entries: Sequence[Record]) -> TextTable:
 
 
 def constants_table(fit: Record) -> TextTable:
+    odds = {f"odds: {name}": value for name, value in fit.get("odds", {}).items()}
     rows = [
         [
             name,
             f"{value:.4g}",
             "unidentified: left at its start" if name in fit["unidentified"] else "fitted",
         ]
-        for name, value in (fit["constants"] | fit["scatter"]).items()
+        for name, value in (fit["constants"] | fit["scatter"] | odds).items()
     ]
     note = f"From {fit['n']} runs, of which {fit['n_censored']} are censored."
     return TextTable(["constant", "value", "status"], rows, note)
@@ -136,15 +153,34 @@ def family_table(scored: Record) -> TextTable:
 
 
 def rivals_table(scores: Sequence[Record]) -> TextTable:
+    """Best first."""
+    ranked = sorted(scores, key=lambda scored: -(main_rung(scored)["strict"] or 0))
     rows = [
         [
             scored["theory"],
             scored["tier"],
-            share_text(main_rung(scored)["generalised"], main_rung(scored)["generalised_interval"]),
-            share_text(main_rung(scored)["pooled"]),
+            share_text(main_rung(scored)["strict"], main_rung(scored)["family_interval"]),
+            *(share_text(main_rung(scored)[form]) for form in ("ceiling", "generalised", "pooled")),
+            share_text(scored["interval_coverage"]),
             *(str(scored[key]) for key in ("n_scored", "n_refused", "n_apart")),
         ]
-        for scored in scores
+        for scored in ranked
     ]
-    header = ["theory", "tier", "generalised only", "pooled", "scored", "refused", "apart"]
-    return TextTable(header, rows, f"Shares {WITHIN}. Only the first theory has a verdict.")
+    shares = ["refusals as misses", "noise ceiling", "generalised only", "pooled", "80% covers"]
+    note = (
+        f"Shares {WITHIN}. Brackets are 95% bootstrap intervals over families. "
+        "The ceiling binds only a theory that sees nothing but the config."
+    )
+    return TextTable(["theory", "tier", *shares, "scored", "refused", "apart"], rows, note)
+
+
+def calibration_table(calibration: Record) -> TextTable:
+    rows = [
+        [f"{row['predicted']:.2f}", f"{row['observed']:.2f}", str(row["n"])]
+        for row in calibration["bins"]
+    ]
+    note = (
+        "Each run is asked at a tenth, three tenths and all of its budget. The Brier score is "
+        "{brier:.3f}, against {brier_of_base_rate:.3f} for the base rate.".format(**calibration)
+    )
+    return TextTable(["chance given", "share that generalised", "forecasts"], rows, note)

@@ -1,5 +1,6 @@
 """A study's report: verdicts first, then tables, curves and fits, then hashes and provenance."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
@@ -34,6 +35,7 @@ from groklab.studies.results import group_runs
 from groklab.studies.written import sealed_page
 
 MAX_NAMED_RUNS = 12
+MAX_LISTED_CELLS = 80
 
 
 def figure_text(value: float | None) -> str:
@@ -114,6 +116,11 @@ def _part(
         members = group_runs(protocol.runs[group["name"]], runs)
         yield Heading(f"{group['name']}: {len(members)} of {group['n']} runs", 3)
         yield Paragraph(group["description"])
+        if len(group["cells"]) > MAX_LISTED_CELLS:
+            counts = Counter(run.status for run in members).most_common()
+            outcomes = ", ".join(f"{count} {status}" for status, count in counts)
+            yield Paragraph(f"{outcomes}. results.json lists the {len(group['cells'])} cells.")
+            continue
         if members:
             yield _beside_published(members, group["cells"])
         if 0 < len(members) <= MAX_PLOTTED_RUNS:

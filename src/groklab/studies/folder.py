@@ -7,10 +7,11 @@ from pathlib import Path
 from groklab.errors import InputError, unknown
 from groklab.files import check_folder, write_atomically
 from groklab.runs.store import Store
+from groklab.studies.documents import read_document
 from groklab.studies.protocol import Protocol, read_protocol
 
 PROTOCOL = "study.toml"
-LOCK_KINDS = ("protocol", "freeze")
+LOCK_KINDS = ("protocol", "freeze", "draw")
 _BUNDLED = Path(__file__).with_name("bundled")
 _TEMPLATE = Path(__file__).with_name("template.toml")
 
@@ -29,7 +30,8 @@ class Folder:
     def protocol(self) -> Protocol:
         if not self.protocol_path.exists():
             raise InputError(f"{self.path} has no {PROTOCOL}. `groklab study init` starts one.")
-        return read_protocol(self.protocol_path)
+        protocol, draw = read_protocol(self.protocol_path), self.lock_path("draw")
+        return protocol.with_drawn(read_document(draw)["runs"]) if draw.exists() else protocol
 
     def lock_path(self, kind: str) -> Path:
         return self.path / "locks" / f"{kind}.json"

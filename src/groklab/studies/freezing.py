@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from groklab.config.keys import flatten
+from groklab.config.stated import Planned
 from groklab.errors import GroklabError, InputError, Refusal
 from groklab.files import digest
 from groklab.runs.run import Run
@@ -12,40 +13,53 @@ from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import Folder, earlier_studies
 from groklab.studies.ledger import trace_hash
 from groklab.studies.locks import issue_lock, protocol_lock, refuse_second_issue
-from groklab.studies.overlap import OVERLAP_RULE, earlier_runs, stores_to_search
+from groklab.studies.overlap import earlier_runs, overlap_rule, stores_to_search
 from groklab.studies.targets import check_prediction_plan, fitting_configs
 from groklab.theories.cases import cases_of
 from groklab.theories.domain import fitted_domain
 from groklab.theories.fitting import Fit
 from groklab.theories.inputs import Inputs
+from groklab.theories.reading import terms_of
 from groklab.theories.registry import THEORIES, code_hash_of, find_theory
+from groklab.theories.scoring import chances_of
 from groklab.theories.theory import Theory
 from groklab.theories.validation import leaderboard, measured_noise
 
 
-def _corpus(folder: Folder) -> list[Run]:
+def _corpus(folder: Folder) -> tuple[list[Run], list[Run]]:
+    """The runs to fit, and the pilots of some of them."""
     trained: dict[str, Run] = {}
+    pilots: set[str] = set()
     for study in (*earlier_studies(folder), folder):
         trained |= gather_evidence(study).sound_runs()
+        pilots |= study.protocol.pilot_ids()
     ids = {config.id for config in fitting_configs(folder)}
     if missing := ids - trained.keys():
         raise GroklabError(
             f"Refusing: {len(missing)} of the {len(ids)} fitting runs are not trained. "
             "`groklab study run` trains them, here and in any earlier study."
         )
-    return [trained[id] for id in ids]
+    return [trained[id] for id in ids - pilots], [trained[id] for id in ids & pilots]
 
 
-def _predictions(theory: Theory, fit: Fit, held_out: Sequence[Inputs]) -> list[float | None] | None:
+def committed_answers(theory: Theory, fit: Fit, configs: Sequence[Planned]) -> Document:
     """A number per held-out run, or None for a refusal. Other tiers are frozen as procedures."""
 
-    def predict(inputs: Inputs) -> float | None:
+    def answer(config: Planned) -> tuple[float | None, list[float] | None]:
+        settings = flatten(config.resolved())
+        inputs = Inputs._of(settings)
         try:
-            return round(fit.predict(theory, theory.terms(inputs)), 1)
+            terms = terms_of(theory, inputs)
+            chances = chances_of(theory, fit, terms, inputs, settings.get("train.steps", 1))
+            return round(fit.predict(theory, terms), 1), chances
         except Refusal:
-            return None
+            return None, None
 
-    return list(map(predict, held_out)) if theory.tier == "config" else None
+    if theory.tier != "config":
+        return {"predictions": None}
+    answers = list(map(answer, configs))
+    chances = {"chances": [chances for _, chances in answers]} if theory.chance else {}
+    return {"predictions": [step for step, _ in answers], **chances}
 
 
 def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Document:
@@ -62,24 +76,25 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         raise InputError(
             f"{folder.protocol_path}: forecast: give the share that you expect, to freeze."
         )
-    runs = _corpus(folder)
-    cases = cases_of(runs)
-    held_out = [Inputs._of(flatten(c.resolved())) for c in configs]
     theory = find_theory(protocol.prediction.theory)
-    entries = leaderboard(THEORIES.values(), cases)
+    for name in protocol.forecast.others:
+        find_theory(name)
+    runs, pilots = _corpus(folder)
+    cases = cases_of(runs)
+    entries = leaderboard(THEORIES.values(), cases, cases_of(pilots))
     for entry in entries:
         rival = find_theory(entry["theory"])
-        entry["predictions"] = _predictions(rival, Fit(**entry["fit"]), held_out)
+        entry |= committed_answers(rival, Fit(**entry["fit"]), configs)
         entry["code_sha256"] = code_hash_of(rival)
     content = {
         "protocol_lock": first_lock["hash"],
         "theory": theory.name,
-        "forecast": protocol.forecast.model_dump(),
-        "overlap_rule": OVERLAP_RULE,
+        "forecast": protocol.forecast.registered(),
+        "overlap_rule": overlap_rule(protocol),
         "already_seen": seen,
         "corpus": {
             "runs": len(runs),
-            "families": len({case.inputs.family for case in cases}),
+            "families": len(entries[0]["in_sample"]["families"]),
             "traces_sha256": digest({run.id: trace_hash(run) for run in runs}),
             "noise": measured_noise(cases)._asdict(),
             "domain": fitted_domain(theory, cases),

@@ -1,62 +1,93 @@
 """Sets the frozen predictions against the held-out runs."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from groklab.runs.run import Run
 from groklab.studies.documents import Document
 from groklab.studies.protocol import Protocol
-from groklab.theories.cases import cases_of, read_cases
-from groklab.theories.fitting import Fit
+from groklab.studies.quantities import Answers
+from groklab.studies.statistics import OfTheory
+from groklab.theories.cases import cases_of
+from groklab.theories.fitting import Fit, price_of
 from groklab.theories.noise import Noise
+from groklab.theories.reading import read_cases
 from groklab.theories.registry import THEORIES, code_hash_of
 from groklab.theories.scoring import (
     Answer,
     Answered,
     answer,
     answer_of,
-    errors_of,
     main_rung,
     score,
 )
+from groklab.theories.theory import Theory
 
 log = logging.getLogger(__name__)
 
 
+_SHOWN = ("predicted", "refused", "t_gen", "steps", "diverged", "chances")
+
+
+def as_frozen(entry: Document) -> Theory | None:
+    """The theory of a freeze's entry, if its code is here and has not changed."""
+    theory = THEORIES.get(entry["theory"].lower())
+    return theory if theory and entry.get("code_sha256") == code_hash_of(theory) else None
+
+
 class HeldOut:
     def __init__(self, freeze: Document, protocol: Protocol, runs: Mapping[str, Run]) -> None:
-        self.freeze = freeze
+        self.freeze, self.protocol = freeze, protocol
         # A pilot theory may draw on these. Exploratory runs could be added to steer it.
         self.pool = cases_of(runs[c.id] for c in protocol.confirmatory_configs() if c.id in runs)
         self.cases = [case for case in self.pool if case.run.id in freeze["held_out"]]
+        self._answered = {entry["theory"]: self._answers(entry) for entry in freeze["theories"]}
 
     def _answers(self, entry: Document) -> list[Answered] | None:
-        if entry["predictions"] is not None:
-            numbers = dict(zip(self.freeze["held_out"], entry["predictions"], strict=True))
-            return [answer_of(c, numbers[c.run.id], numbers[c.run.id] is None) for c in self.cases]
-        theory = THEORIES.get(entry["theory"].lower())
-        if theory is None or entry.get("code_sha256") != code_hash_of(theory):
-            log.warning("%s is not registered as it was when frozen.", entry["theory"])
-            return None
-        fit = Fit(**entry["fit"])
+        found = self._committed(entry) if entry["predictions"] is not None else self._derived(entry)
+        return found and [(case, replace(a, interval=entry["interval"])) for case, a in found]
+
+    def _committed(self, entry: Document) -> list[Answered]:
+        ids = self.freeze["held_out"]
+        steps = dict(zip(ids, entry["predictions"], strict=True))
+        chances = dict(zip(ids, entry.get("chances", ()), strict=False))
         return [
-            answer(theory, fit, reading) for reading in read_cases(theory, self.cases, self.pool)
+            answer_of(
+                case, steps[case.run.id], steps[case.run.id] is None, chances.get(case.run.id)
+            )
+            for case in self.cases
         ]
 
-    def main_answers(self) -> dict[str, Answer] | None:
-        """By run id, for the theory that the study tests. None if that needs absent code."""
-        entry = next(e for e in self.freeze["theories"] if e["theory"] == self.freeze["theory"])
-        answers = self._answers(entry)
-        return None if answers is None else {case.run.id: found for case, found in answers}
+    def _derived(self, entry: Document) -> list[Answered] | None:
+        if not (theory := as_frozen(entry)):
+            log.warning("%s is not registered as it was when frozen.", entry["theory"])
+            return None
+        readings = read_cases(theory, self.cases, self.pool, price_of(theory, entry))
+        return [answer(theory, Fit(**entry["fit"]), reading) for reading in readings]
 
-    def scores(self, ladder: list[float]) -> list[Document]:
-        """The tested theory first, then its rivals from best to worst."""
+    def answers(self) -> dict[str, Answers] | None:
+        """By run id, for the theories that the hypotheses test. None if that needs absent code."""
+        names: dict[str | None, str] = {None: self.freeze["theory"]}
+        for statistic in (hypothesis.statistic for hypothesis in self.protocol.hypotheses):
+            names |= {n: n for n in statistic.theories()} if isinstance(statistic, OfTheory) else {}
+        answered = {name.lower(): found for name, found in self._answered.items()}
+        by_run: dict[str, dict[str | None, Answer]] = {case.run.id: {} for case in self.cases}
+        for key, name in names.items():
+            if (found := answered.get(name.lower(), [])) is None:
+                return None
+            for case, own in found:
+                by_run[case.run.id][key] = own
+        return dict(by_run)
+
+    def scores(self, ladder: list[float], only: Collection[str] | None = None) -> list[Document]:
+        """The tested theory first, then its rivals from best to worst. `only` holds run ids."""
         noise, scores = Noise(**self.freeze["corpus"]["noise"]), []
         for entry in self.freeze["theories"]:
-            if (answers := self._answers(entry)) is None:
+            if (answers := self._answered[entry["theory"]]) is None:
                 continue
-            span = entry["interval"]
-            inside = [span[0] <= -error <= span[1] for error in errors_of(answers) if span]
+            answers = [(case, a) for case, a in answers if only is None or case.run.id in only]
+            inside = [a.covered for _, a in answers if a.covered is not None]
             scores.append(
                 {key: entry[key] for key in ("theory", "tier")}
                 | score(answers, noise if entry["tier"] == "config" else None, ladder)
@@ -67,14 +98,14 @@ class HeldOut:
 
     def summary(self) -> Document:
         """What was frozen, and each held-out run beside its prediction."""
-        answers = self.main_answers() or {}
+        answers = self._answered[self.freeze["theory"]] or []
         return {key: self.freeze[key] for key in ("theory", "forecast", "overlap_rule")} | {
             "corpus": {
                 key: value for key, value in self.freeze["corpus"].items() if key != "domain"
             },
             "runs": [
-                {"id": case.run.id, "family": case.inputs.family, **vars(answers[case.run.id])}
-                for case in self.cases
-                if case.run.id in answers
+                {"id": case.run.id, "family": case.family}
+                | {key: getattr(found, key) for key in _SHOWN}
+                for case, found in answers
             ],
         }

@@ -10,11 +10,12 @@ from groklab.errors import GroklabError, InputError
 from groklab.files import digest
 from groklab.studies.documents import Document, differences, hashed, read_document, write_document
 from groklab.studies.folder import Folder
-from groklab.studies.overlap import OVERLAP_RULE, earlier_runs, stores_to_search
+from groklab.studies.overlap import earlier_runs, overlap_rule, stores_to_search
 from groklab.studies.protocol import Protocol
 from groklab.studies.rehearsal import rehearse
 from groklab.studies.statistics import Custom
 from groklab.studies.targets import check_prediction_plan
+from groklab.theories.sampling import generator_fingerprint
 
 
 def code_hash() -> str:
@@ -60,7 +61,9 @@ def lock_protocol(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
     content = {"protocol": protocol.registered(), "already_seen": seen, "statistics": statistics}
     if protocol.prediction:
         check_prediction_plan(folder)
-    return issue_lock(folder, "protocol", content | {"overlap_rule": OVERLAP_RULE})
+    if protocol.prediction and protocol.prediction.draw:
+        content["generator"] = generator_fingerprint()
+    return issue_lock(folder, "protocol", content | {"overlap_rule": overlap_rule(protocol)})
 
 
 def protocol_lock(folder: Folder) -> Document:
@@ -86,10 +89,37 @@ def freeze_lock(folder: Folder) -> Document | None:
     lock = read_document(path)
     if lock.get("protocol_lock") != protocol_lock(folder)["hash"]:
         raise GroklabError(f"{path} follows another lock than {folder.lock_path('protocol')}.")
-    if changed := differences(lock["forecast"], forecast and forecast.model_dump()):
+    if changed := differences(lock["forecast"], forecast and forecast.registered()):
         where = f"forecast.{changed[0]}".rstrip(".")
         raise GroklabError(f"{folder.protocol_path} differs from {path} at {where}. Restore it.")
     return lock
+
+
+def draw_lock(folder: Folder) -> Document | None:
+    """The study's draw, if it has one, once it is shown to follow the freeze."""
+    path = folder.lock_path("draw")
+    if not path.exists():
+        return None
+    lock, freeze = read_document(path), freeze_lock(folder)
+    if not freeze or lock.get("freeze_lock") != freeze["hash"]:
+        raise GroklabError(f"{path} follows another lock than {folder.lock_path('freeze')}.")
+    return lock
+
+
+def awaited_lock(folder: Folder) -> str | None:
+    """The next lock that the held-out runs wait for."""
+    plan = folder.protocol.prediction
+    needed = ["freeze", *["draw"] * bool(plan.draw)] if plan else []
+    return next((kind for kind in needed if not folder.lock_path(kind).exists()), None)
+
+
+def commitments(folder: Folder) -> Document | None:
+    """The freeze, with the held-out runs and predictions that a draw added to it."""
+    freeze, draw = freeze_lock(folder), draw_lock(folder)
+    if not (freeze and draw):
+        return freeze
+    theories = [entry | draw["theories"].get(entry["theory"], {}) for entry in freeze["theories"]]
+    return freeze | {"held_out": draw["held_out"], "theories": theories}
 
 
 def changed_statistics(folder: Folder) -> set[str]:

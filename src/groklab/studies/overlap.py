@@ -12,6 +12,7 @@ from groklab.runs.run import SHORT_ID
 from groklab.runs.store import Store
 from groklab.studies.documents import Document
 from groklab.studies.folder import Folder
+from groklab.studies.protocol import Protocol
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,15 @@ OVERLAP_RULE = (
     "Two runs overlap if they have the same task table, row for row and label for label, and the "
     "same settings apart from seeds, budget, stop rule, thresholds and log grid."
 )
+
+
+def overlap_rule(protocol: Protocol) -> str:
+    if protocol.prediction and protocol.prediction.draw:
+        return (
+            "A drawn family is rejected if, at any of its sizes, its table is that of a fitted or "
+            "drawn family with tokens or classes renamed, or operands reordered."
+        )
+    return OVERLAP_RULE
 
 
 def stores_to_search(folder: Folder, others: Iterable[str | Path]) -> list[Store]:

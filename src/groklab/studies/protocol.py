@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
@@ -20,7 +20,7 @@ from groklab.files import require_format
 from groklab.runs.cells import AVERAGED
 from groklab.studies.formulas import compile_formula
 from groklab.studies.rules import Rule
-from groklab.studies.statistics import Statistic, Table
+from groklab.studies.statistics import OfTheory, Statistic, Table
 from groklab.sweeps.grid import expand
 
 FORMAT = 1
@@ -58,6 +58,8 @@ class Group(Table):
     description: Prose = ""
     exploratory: bool = False
     imported: bool = False  # trained by the user's own code, and recorded or imported
+    drawn: Literal["all", "slow", "pilots"] | None = None  # its runs come from `study draw`
+    pilots: bool = False  # shown to pilot theories, and not fitted
     preset: str | None = None
     settings: dict[str, Any] = {}
     cases: list[dict[str, Any]] = []  # each overrides `settings`; the group is their union
@@ -73,6 +75,8 @@ class Group(Table):
 
     @model_validator(mode="after")
     def _is_valid(self) -> Self:
+        if self.drawn and (self.settings or self.preset or self.imported or self.exploratory):
+            raise ValueError("a drawn group has only a description: the draw gives its settings")
         cells = {str(flatten(c.resolved()) | dict.fromkeys(SEED_KEYS)) for c in self.configs}
         for name, figures in self.published.items():
             if name not in AVERAGED:
@@ -89,13 +93,15 @@ class Group(Table):
             own = parse_overrides([self.settings]) | parse_overrides([case])
             return expand(preset_axes(self.preset or DEFAULT_PRESET), own)
 
-        grids = map(grid, self.cases or [{}])
+        grids = map(grid, self.cases or [{}] * (not self.drawn))
         return list({config.id: config for configs in grids for config in configs}.values())
 
     def registered(self) -> dict[str, Any]:
         """The group by what it trains, however its settings were spelled."""
-        ids = sorted(config.id for config in self.configs)
-        return self.model_dump(include={"description", "published"}) | {"ids": ids}
+        ids = [] if self.drawn else sorted(config.id for config in self.configs)
+        return self.model_dump(include={"description", "published", "drawn", "pilots"}) | {
+            "ids": ids
+        }
 
 
 class Hypothesis(Table):
@@ -141,6 +147,16 @@ class Checks(Table):
         return self
 
 
+class Draw(Table):
+    """Held-out runs from generated families, which nobody knows until the theory is frozen."""
+
+    families: int = Field(ge=1, le=200)
+    runs_per_family: int = Field(ge=1, le=100)
+    min_transformer_share: float = Field(0.75, ge=0, le=0.85)
+    max_quick_share: float = Field(1 / 3, ge=0.1, le=1)
+    quick_steps: int = Field(300, ge=0, le=1000)  # a run predicted to take no longer is quick
+
+
 class Prediction(Table):
     """Makes a study a test of a theory. Every other confirmatory group is then the fitting set."""
 
@@ -148,6 +164,7 @@ class Prediction(Table):
     held_out: Names
     earlier: list[str] = []  # studies beside this one, whose runs join the fitting set
     ladder: list[Annotated[float, Field(gt=0)]] = Field([0.15, 0.30, 0.50], min_length=1)
+    draw: Draw | None = None
 
 
 class Forecast(Table):
@@ -156,6 +173,10 @@ class Forecast(Table):
     share: float = Field(ge=0, le=1)  # of generalised held-out runs within ±0.30 dex
     description: Prose = ""
     risks: list[Required] = []
+    others: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}  # `share` for other theories
+
+    def registered(self) -> dict[str, Any]:
+        return self.model_dump(exclude=set() if self.others else {"others"})
 
 
 class Protocol(Table):
@@ -196,11 +217,39 @@ class Protocol(Table):
                 f"prediction.held_out: {unknown('confirmatory group', name, confirmatory)}"
             )
         for number, hypothesis in enumerate(self.hypotheses, 1):
-            if hypothesis.statistic.kind == "score" and not set(hypothesis.runs) <= set(held_out):
+            if isinstance(hypothesis.statistic, OfTheory) and not set(hypothesis.runs) <= set(
+                held_out
+            ):
                 raise ValueError(
                     f"hypotheses[{number}].runs: a score needs prediction.held_out groups"
                 )
         return self
+
+    @model_validator(mode="after")
+    def _drawn_groups_are_the_held_out_set(self) -> Self:
+        drawn = {name: group.drawn for name, group in self.runs.items() if group.drawn}
+        plan = self.prediction
+        if (drawn or (plan and plan.draw)) and not (
+            plan and plan.draw and "all" in drawn.values() and set(plan.held_out) == set(drawn)
+        ):
+            raise ValueError(
+                'a draw needs [prediction.draw], a group with drawn = "all", '
+                "and the drawn groups alone as prediction.held_out"
+            )
+        return self
+
+    def with_drawn(self, runs: Mapping[str, list[dict[str, Any]]]) -> Self:
+        """`runs` holds the settings of each run, for each kind of drawn group."""
+        drawn = {
+            name: Group(description=g.description, drawn=g.drawn, cases=runs[g.drawn])
+            for name, g in self.runs.items()
+            if g.drawn
+        }
+        return self.model_copy(update={"runs": self.runs | drawn})
+
+    def pilot_ids(self) -> set[str]:
+        groups = (name for name, g in self.runs.items() if g.pilots or g.drawn == "pilots")
+        return {config.id for config in self.configs_of(groups)}
 
     def configs_of(self, groups: Iterable[str]) -> list[Planned]:
         return list({c.id: c for name in groups for c in self.runs[name].configs}.values())

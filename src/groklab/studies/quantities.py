@@ -1,8 +1,8 @@
 """The numbers that a hypothesis can ask of one run. NaN means undefined."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,9 @@ from groklab.config.keys import KEYS, OPTIONS, KeyNames, Settings
 from groklab.runs.run import Run
 from groklab.runs.trace import logged
 from groklab.theories.scoring import Answer
+
+Answers = Mapping[str | None, Answer]
+"""By the name of the frozen theory. None stands for the study's own."""
 
 _DECAY = "optimizer.weight_decay"
 
@@ -82,13 +85,13 @@ class Quantities:
 
     settings: Settings
     run: Run | None = None
-    answer: Answer | None = None  # the frozen theory's, if the run is held out
+    answers: Answers = field(default_factory=dict)  # if the run is held out
 
     def __call__(self, name: str) -> Any:
         if name in _DERIVED:
             value = self.run and _DERIVED[name](self.run)
         elif name in _PREDICTED:
-            value = getattr(self.answer, _PREDICTED[name], None)
+            value = getattr(self.answers.get(None), _PREDICTED[name], None)
         elif name in _MILESTONES:
             value = getattr(self.run, name, None)
         else:

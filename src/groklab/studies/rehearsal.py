@@ -12,11 +12,16 @@ from groklab.studies.quantities import MEASURED, Quantities
 from groklab.studies.statistics import Custom, Fit, values_of
 from groklab.studies.verdicts import covered_configs
 
+MAX_RUNS = 20_000  # that a draw can give
+
 
 def rehearse(protocol: Protocol) -> None:
     for number, hypothesis in enumerate(protocol.hypotheses, 1):
         try:
             planned = [flatten(c.resolved()) for c in covered_configs(protocol, hypothesis)]
+            if not planned and any(protocol.runs[name].drawn for name in hypothesis.runs):
+                _check_rule(hypothesis, MAX_RUNS)
+                continue
             if not planned:
                 raise InputError(f"where = {hypothesis.where!r} is true of none of its runs.")
             _check_formulas(hypothesis, planned)
@@ -56,6 +61,8 @@ def _check_rule(hypothesis: Hypothesis, runs: int) -> None:
     figure = rule.of or figures[0]
     ranges = {"share": (0, 1), "r2": (0, 1), "spearman": (-1, 1)}
     ranges |= dict.fromkeys(("count", "passing", "right", "counted"), (0, runs))
+    if getattr(hypothesis.statistic, "minus", None):
+        ranges["share"] = -1, 1
     if figure in ranges and (verdict := rule.verdict_between(*ranges[figure])) != "undecided":
         low, high = ranges[figure]
         raise InputError(

@@ -12,7 +12,7 @@ from groklab.studies.evidence import Evidence
 from groklab.studies.folder import Folder
 from groklab.studies.held_out import HeldOut
 from groklab.studies.ledger import trace_hash
-from groklab.studies.locks import changed_statistics, freeze_lock
+from groklab.studies.locks import changed_statistics, commitments
 from groklab.studies.protocol import Group
 from groklab.studies.timestamps import can_read_tokens, stamped_time, token_path
 from groklab.studies.verdicts import judge
@@ -61,15 +61,19 @@ def _provenance(runs: Iterable[Run]) -> Document:
 
 def study_results(folder: Folder, evidence: Evidence) -> Document:
     protocol, runs = folder.protocol, evidence.sound_runs()
-    freeze = freeze_lock(folder)
+    freeze = commitments(folder)
     held_out = HeldOut(freeze, protocol, runs) if freeze else None
-    answers = held_out.main_answers() if held_out else None
+    answers = held_out.answers() if held_out else None
     judged = [(h.exploratory, judge(protocol, h, runs, answers)) for h in protocol.hypotheses]
     changed = changed_statistics(folder)
     for hypothesis, (exploratory, result) in zip(protocol.hypotheses, judged, strict=True):
         if not exploratory and getattr(hypothesis.statistic, "name", None) in changed:
             reason = "Its statistic's code has changed since the lock."
             result |= {"verdict": "undecided", "meets_rule": None, "reason": reason}
+    ladder = protocol.prediction.ladder if protocol.prediction else []
+    slow = {
+        c.id for group in protocol.runs.values() if group.drawn == "slow" for c in group.configs
+    }
     prose = protocol.model_dump(
         mode="json", include={"title", "question", "notes", "pilots", "amendments"}
     )
@@ -77,9 +81,8 @@ def study_results(folder: Folder, evidence: Evidence) -> Document:
         **prose,
         "hypotheses": [result for exploratory, result in judged if not exploratory],
         "exploratory": [result for exploratory, result in judged if exploratory],
-        "scores": held_out.scores(protocol.prediction.ladder)
-        if held_out and protocol.prediction
-        else [],
+        "scores": held_out.scores(ladder) if held_out else [],
+        "scores_slow": held_out.scores(ladder, slow) if held_out and slow else [],
         "prediction": held_out.summary() if held_out else None,
         "groups": [_group_results(name, group, runs) for name, group in protocol.runs.items()],
         "checks": evidence.ledger.checks,

@@ -11,7 +11,7 @@ from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.studies.folder import Folder
 from groklab.studies.ledger import Ledger, trace_hash
-from groklab.studies.locks import freeze_lock, protocol_lock
+from groklab.studies.locks import draw_lock, freeze_lock, protocol_lock
 from groklab.sweeps.pools import Hardware
 from groklab.sweeps.progress import Observer, Progress
 from groklab.sweeps.runner import train_missing
@@ -22,17 +22,17 @@ log = logging.getLogger(__name__)
 
 def registering_locks(folder: Folder) -> dict[str, str | None]:
     """The hash that each confirmatory run must record, by run id. None until it may be trained."""
-    first, freeze = protocol_lock(folder), freeze_lock(folder)
+    first, last = protocol_lock(folder), draw_lock(folder) or freeze_lock(folder)
     fitting = {config.id: first["hash"] for config in folder.protocol.fitting_configs()}
     return fitting | {
-        c.id: freeze["hash"] if freeze else None for c in folder.protocol.held_out_configs()
+        c.id: last["hash"] if last else None for c in folder.protocol.held_out_configs()
     }
 
 
 def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> None:
     if run.id in locks and (run.lock is None or run.lock != locks[run.id]):
         held_out = any(config.id == run.id for config in folder.protocol.held_out_configs())
-        lock_path = folder.lock_path("freeze" if held_out else "protocol")
+        lock_path = folder.lock_paths()[-1 if held_out else 0]
         cause = "under another lock" if run.lock else "outside `groklab study run`"
         raise GroklabError(
             f"{folder.store._run_path(run.id)} was trained {cause}, "

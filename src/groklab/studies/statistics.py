@@ -211,25 +211,62 @@ class Paired(Table):
         return Measurement(figures, np.isin(np.arange(len(runs)), pairs), bounds=bounds)
 
 
-class Score(Table):
-    """The share of held-out runs that the frozen theory gets right, in one form of the score."""
+class OfTheory(Table):
+    """A statistic of the held-out runs under a frozen theory: by default, the study's own."""
+
+    theory: str | None = None
+
+    def theories(self) -> list[str]:
+        return [self.theory] if self.theory else []
+
+    def _share(self, hits: Sequence[bool | None], less: float = 0) -> Measurement:
+        right, counted = hits.count(True), len(hits) - hits.count(None)
+        share = right / counted - less if counted else math.nan
+        figures = {"share": share, "right": right, "counted": counted}
+        # The statistic itself says which runs count, so those that it leaves out hide nothing.
+        return Measurement(figures, np.array([h is not None for h in hits]), bounds=(share, share))
+
+
+class Score(OfTheory):
+    """The share that the theory gets right in one form of the score, less any rival's."""
 
     kind: Literal["score"]
     tolerance: float = Field(gt=0)
     form: Literal["generalised", "strict", "pooled", "overall"] = "generalised"
+    minus: str | None = None
+
+    figures: ClassVar = ("share", "right", "counted")
+
+    def theories(self) -> list[str]:
+        return [name for name in (self.theory, self.minus) if name]
+
+    def describe(self) -> str:
+        who = f"{self.theory}, " if self.theory else ""
+        less = f", less the share of {self.minus}" if self.minus else ""
+        return f"{who}within ±{self.tolerance:g} dex, of {FORMS[self.form]}{less}"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        def hits(theory: str | None) -> list[bool | None]:
+            answers = [run.answers.get(theory) for run in runs]
+            return [a.hit(self.tolerance, self.form) if a else None for a in answers]
+
+        rival = self._share(hits(self.minus)).figures["share"] if self.minus else 0
+        return self._share(hits(self.theory), rival)
+
+
+class Coverage(OfTheory):
+    """The share of generalised runs that lie in the theory's 80% interval."""
+
+    kind: Literal["coverage"]
 
     figures: ClassVar = ("share", "right", "counted")
 
     def describe(self) -> str:
-        return f"within ±{self.tolerance:g} dex, of {FORMS[self.form]}"
+        return f"inside the 80% interval of {self.theory or 'the theory'}"
 
     def measure(self, runs: Sequence[Quantities]) -> Measurement:
-        hits = [run.answer.hit(self.tolerance, self.form) if run.answer else None for run in runs]
-        right, counted = hits.count(True), len(hits) - hits.count(None)
-        share = right / counted if counted else math.nan
-        figures = {"share": share, "right": right, "counted": counted}
-        # The form itself says which runs count, so those that it leaves out hide nothing.
-        return Measurement(figures, np.array([h is not None for h in hits]), bounds=(share, share))
+        answers = [run.answers.get(self.theory) for run in runs]
+        return self._share([answer.covered if answer else None for answer in answers])
 
 
 class Custom(Table):
@@ -275,7 +312,8 @@ class Custom(Table):
 
 
 Statistic = Annotated[
-    Fit | Ratio | Count | Summary | Scatter | Paired | Score | Custom, Field(discriminator="kind")
+    Fit | Ratio | Count | Summary | Scatter | Paired | Score | Coverage | Custom,
+    Field(discriminator="kind"),
 ]
 
 

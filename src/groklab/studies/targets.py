@@ -2,10 +2,10 @@
 
 from groklab.config.keys import flatten
 from groklab.config.stated import Planned
-from groklab.errors import GroklabError
+from groklab.errors import GroklabError, InputError
 from groklab.studies.folder import Folder, earlier_studies
 from groklab.studies.overlap import refuse_overlap
-from groklab.studies.statistics import Score
+from groklab.studies.statistics import OfTheory, Score
 from groklab.studies.verdicts import covered_configs
 from groklab.theories.noise import PUBLISHED_NOISE
 from groklab.theories.registry import find_theory
@@ -23,14 +23,24 @@ def check_prediction_plan(folder: Folder) -> None:
     protocol = folder.protocol
     assert protocol.prediction
     refuse_overlap(fitting_configs(folder), protocol.held_out_configs())
-    if find_theory(protocol.prediction.theory).tier != "config":
-        return
+    main = find_theory(protocol.prediction.theory)
+    if protocol.prediction.draw and main.tier != "config":
+        raise InputError(
+            f"prediction.theory: a draw needs a config theory, which {main.name} is not."
+        )
     for hypothesis in protocol.hypotheses:
         statistic, rule = hypothesis.statistic, hypothesis.rule
+        if isinstance(statistic, OfTheory):
+            list(map(find_theory, statistic.theories()))
         if hypothesis.exploratory or not (rule and isinstance(statistic, Score)):
+            continue
+        if find_theory(statistic.theory or main).tier != "config":
             continue
         covered = (flatten(c.resolved()) for c in covered_configs(protocol, hypothesis))
         attention = [settings.get("model.kind") == "transformer" for settings in covered]
+        if draw := protocol.prediction.draw:  # the mix with the highest ceiling that it allows
+            runs = draw.families * draw.runs_per_family
+            attention = [i < draw.min_transformer_share * runs for i in range(runs)]
         ceiling = PUBLISHED_NOISE.ceiling(statistic.tolerance, attention)
         target = max(rule.min or 0, rule.above or 0)
         target /= len(attention) if rule.of == "right" else 1

@@ -9,10 +9,9 @@ from groklab.runs.run import IMPORTED, Run
 from groklab.runs.trace import finite_or_none
 from groklab.studies.documents import Document
 from groklab.studies.protocol import Hypothesis, Protocol
-from groklab.studies.quantities import Quantities
+from groklab.studies.quantities import Answers, Quantities
 from groklab.studies.rules import Verdict
 from groklab.studies.statistics import values_of
-from groklab.theories.scoring import Answer
 
 
 def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Planned]:
@@ -27,9 +26,9 @@ def judge(
     protocol: Protocol,
     hypothesis: Hypothesis,
     trained: Mapping[str, Run],
-    answers: Mapping[str, Answer] | None = None,
+    answers: Mapping[str, Answers] | None = None,
 ) -> Document:
-    """`answers` holds the frozen theory's predictions, by run id."""
+    """`answers` holds the frozen theories' predictions, by run id."""
     configs = covered_configs(protocol, hypothesis)
     runs = [
         trained[config.id].with_thresholds(hypothesis.mem_threshold, hypothesis.gen_threshold)
@@ -42,9 +41,11 @@ def judge(
     points: list[Document] = []
     verdict: Verdict | None = "undecided"
     reason: str | None = f"{len(configs) - len(runs)} of its {len(configs)} runs are not trained."
+    if not configs:
+        reason = "Its runs have not been drawn, or the draw gave it none."
     if runs:
         measured = statistic.measure(
-            [Quantities(run._settings, run, (answers or {}).get(run.id)) for run in runs]
+            [Quantities(run._settings, run, (answers or {}).get(run.id, {})) for run in runs]
         )
         figures = measured.figures
         figure = (rule and rule.of) or next(iter(figures))

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from groklab.errors import GroklabError, InputError
 from groklab.studies.documents import Document, differences, read_document
+from groklab.studies.drawing import check_draw
 from groklab.studies.evidence import Evidence, gather_evidence
 from groklab.studies.folder import Folder
 from groklab.studies.held_out import HeldOut
-from groklab.studies.locks import changed_statistics, code_hash, freeze_lock
+from groklab.studies.locks import changed_statistics, code_hash, commitments
 from groklab.studies.statistics import Custom
 from groklab.studies.timestamps import can_read_tokens, require_extra, stamped_time, token_path
 from groklab.studies.verdicts import judge
@@ -40,6 +41,8 @@ def verify_study(folder: Folder, root_certificate: Path | None = None) -> Verifi
         )
         found.problems += evidence.problems
         _check_locks(folder, root_certificate, found)
+        if note := check_draw(folder):
+            found.notes.append(note)
         if not evidence.problems:
             _check_report(folder, evidence, reported, found)
         if earlier:
@@ -82,8 +85,8 @@ def _check_report(
     found.notes.append(f"{len(evidence.runs)} of {total} runs are trained.")
     if not folder.results_path.exists():
         return
-    freeze = freeze_lock(folder)
-    answers = HeldOut(freeze, protocol, evidence.runs).main_answers() if freeze else {}
+    freeze = commitments(folder)
+    answers = HeldOut(freeze, protocol, evidence.runs).answers() if freeze else {}
     if answers is None:
         found.notes.append("The verdicts were not recomputed: the frozen theory is not registered.")
         return

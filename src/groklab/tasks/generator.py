@@ -13,7 +13,7 @@ from numpy.random import RandomState
 from groklab.config.schema import TaskConfig
 from groklab.errors import InputError
 from groklab.tasks.build import build_table
-from groklab.tasks.relabelling import canonical_task
+from groklab.tasks.relabelling import KnownFamilies, canonical_task
 
 PRIMES = (19, 23, 29, 31, 37, 41)
 EVEN_SIZES = (20, 24, 28, 32, 36)
@@ -144,11 +144,8 @@ def _is_worth_training(task: TaskConfig) -> bool:
     return uses_every_operand and np.bincount(table.labels).max() <= MAX_MAJORITY * table.rows
 
 
-def new_families(random: RandomState, known: Callable[[int], set[str]]) -> Iterator[Generated]:
-    """Families without end. At none of its sizes is one a renaming of another, or of a known one.
-
-    `known(p)` gives the canonical hashes to avoid at that size.
-    """
+def new_families(random: RandomState, known: KnownFamilies) -> Iterator[Generated]:
+    """Families without end. At none of its sizes is one a renaming of another or a known one."""
     drawn: set[str] = set()
     while True:
         kind = pick(random, list(KINDS), [weight for _, weight in KINDS.values()])
@@ -156,7 +153,7 @@ def new_families(random: RandomState, known: Callable[[int], set[str]]) -> Itera
         family = Generated(kind, ast.unparse(ast.parse(rule)), sizes)
         tasks = family.tasks()
         if all(map(_is_worth_training, tasks)) and not any(
-            canonical_task(task) in drawn or canonical_task(task) in known(task.p) for task in tasks
+            canonical_task(task) in drawn or task in known for task in tasks
         ):
             drawn.update(map(canonical_task, tasks))
             yield family._replace(rule=str(tasks[0].rule))

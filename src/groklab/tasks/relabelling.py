@@ -7,6 +7,8 @@ labelling: refine colours, single out a token where they tie, and skip what symm
 
 import hashlib
 import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from groklab.config.schema import TaskConfig
-from groklab.tasks.build import build_table
+from groklab.errors import InputError
+from groklab.tasks.build import build_table, checked_size
+from groklab.tasks.rule import operands_of
 from groklab.tasks.table import Integers, Table
 
 MAX_SEARCHED_ROWS = 20_000  # in a larger table, only the classes are renamed
@@ -96,6 +100,11 @@ def _least_spelling(table: Table) -> str:
     return min(leaves)
 
 
+def outline(table: Table) -> tuple[int, ...]:
+    """Quick to find, and equal wherever the canonical hash is."""
+    return table.positions, table.tokens, *np.sort(np.bincount(table.labels)).tolist()
+
+
 def canonical_hash(table: Table) -> str:
     """Equal for two tables exactly if renaming and reordering turns one into the other."""
     if table.rows > MAX_SEARCHED_ROWS:
@@ -113,3 +122,27 @@ def _canonical_task(task: TaskConfig) -> str:
 
 def canonical_task(task: TaskConfig) -> str:
     return _canonical_task(task.model_copy(update={"train_fraction": 0.5}))
+
+
+class KnownFamilies:
+    """`task in known` if one of the families is that table at its size, trained there or not."""
+
+    def __init__(self, tasks: Iterable[TaskConfig]) -> None:
+        self._families = {t.model_copy(update={"p": 2, "train_fraction": 0.5}) for t in tasks}
+        self._outlines: dict[tuple[int, int], list[tuple[tuple[int, ...], TaskConfig]]] = {}
+
+    def __contains__(self, task: TaskConfig) -> bool:
+        table = build_table(task)
+        size, sought = (table.tokens, table.positions), outline(table)
+        if size not in self._outlines:
+            self._outlines[size] = [(outline(build_table(t)), t) for t in self._at(*size)]
+        alike = (other for shape, other in self._outlines[size] if shape == sought)
+        return any(canonical_task(other) == canonical_task(task) for other in alike)
+
+    def _at(self, tokens: int, positions: int) -> Iterator[TaskConfig]:
+        for task in (family.model_copy(update={"p": tokens}) for family in self._families):
+            if task.rule and len(operands_of(task.rule)) != positions:
+                continue
+            with suppress(InputError):  # the family does not exist at this size
+                if checked_size(task)[1:3] == (positions, tokens):
+                    yield task

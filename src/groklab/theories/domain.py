@@ -6,9 +6,10 @@ from typing import Any
 
 from groklab.config.keys import OPTIONS, SEED_KEYS
 from groklab.errors import Refusal
-from groklab.theories.cases import Case, read_cases
+from groklab.theories.cases import Case
 from groklab.theories.fitting import usable
 from groklab.theories.inputs import Inputs
+from groklab.theories.reading import read_cases
 from groklab.theories.theory import Theory
 
 Domain = dict[str, Any]

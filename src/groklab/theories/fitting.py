@@ -5,8 +5,8 @@ A run that exhausts its budget adds the probability of generalising later than t
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from groklab.errors import Refusal
-from groklab.theories.cases import Reading
+from groklab.theories.chance import fit_odds, normal_below, sigmoid
 from groklab.theories.inputs import Inputs
+from groklab.theories.pilots import Price
+from groklab.theories.reading import Reading, terms_of
 from groklab.theories.theory import Constants, Terms, Theory, linear
 
 Floats = NDArray[np.float64]
@@ -39,6 +41,8 @@ class Fit:
     unidentified: list[str]  # left at their starting values
     n: int
     n_censored: int
+    odds: dict[str, float] = field(default_factory=dict)  # the log odds of generalising, per term
+    typical: dict[str, float] = field(default_factory=dict)  # each term's mean, for `drivers`
 
     def predict(self, theory: Theory, terms: Terms) -> float:
         """t_gen, in steps. Raises Refusal."""
@@ -50,6 +54,23 @@ class Fit:
         if not math.isfinite(log_step):
             raise Refusal("The theory gives no finite number here.")
         return float(10 ** min(max(log_step, 0), 15))
+
+    def chance(self, theory: Theory, terms: Terms, inputs: Inputs, budget: float) -> float:
+        """Of generalising within `budget` steps. Raises Refusal."""
+        ever = sigmoid(linear({**terms, "fixed": 0}, self.odds)) if self.odds else 1
+        return ever * self._on_time(theory, terms, inputs, budget)
+
+    def _on_time(self, theory: Theory, terms: Terms, inputs: Inputs, budget: float) -> float:
+        sigma = math.exp(np.dot(_scatter_terms(inputs), [self.scatter[k] for k in SCATTER_START]))
+        return normal_below(math.log10(max(budget, 1) / self.predict(theory, terms)) / sigma)
+
+
+def price_of(theory: Theory, summary: Mapping[str, Any]) -> Price | None:
+    """For a theory that plans its pilot. `summary` holds the fit of the theory that prices it."""
+    if not (base := theory.priced_by):
+        return None
+    fit = Fit(**summary["pricing"])
+    return lambda inputs: fit.predict(base, terms_of(base, inputs))
 
 
 def _identified(jacobian: Floats) -> list[int]:
@@ -88,13 +109,37 @@ def _thread_pools() -> ThreadpoolController:
 def fit_theory(theory: Theory, readings: Sequence[Reading]) -> Fit:
     # On matrices this small, BLAS threads only wait for each other: 15× slower beside a sweep.
     with _thread_pools().limit(limits=1):
-        return _fit(theory, readings)
+        readings = usable(readings)
+        timed = [r for r in readings if r.case.run.t_gen is not None or not theory.chance]
+        fit = _fit(theory, timed)
+        if fit.n == fit.n_censored:
+            return fit
+        if theory.drivers:
+            means = {name: column.mean() for name, column in _columns(timed).items()}
+            fit = replace(fit, typical={name: round(float(v), 6) for name, v in means.items()})
+        return _with_odds(theory, fit, readings) if theory.chance else fit
+
+
+def _columns(readings: Sequence[Reading]) -> dict[str, Floats]:
+    rows: list[Any] = [reading.terms for reading in readings]
+    return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+
+
+def _with_odds(theory: Theory, fit: Fit, readings: Sequence[Reading]) -> Fit:
+    terms, cases = _columns(readings), [reading.case for reading in readings]
+    unchecked = replace(theory, objection=None)
+    on_time = [
+        fit._on_time(unchecked, r.terms or {}, r.case.inputs, r.case.budget) for r in readings
+    ]
+    seen = np.array([case.run.t_gen is not None for case in cases])
+    odds = fit_odds(np.column_stack([terms[n] for n in theory.chance]), np.array(on_time), seen)
+    named = dict(zip(theory.chance, np.round(odds, 6).tolist(), strict=True))
+    return replace(fit, odds=named, n=len(cases), n_censored=int((~seen).sum()))
 
 
 def _fit(theory: Theory, readings: Sequence[Reading]) -> Fit:
     from scipy import optimize, special
 
-    readings = usable(readings)
     runs = [reading.case.run for reading in readings]
     seen = np.array([run.t_gen is not None for run in runs], bool)
     names, start = list(theory.constants), np.array(list(theory.constants.values()), float)
@@ -103,10 +148,9 @@ def _fit(theory: Theory, readings: Sequence[Reading]) -> Fit:
             dict(theory.constants), SCATTER_START, [*names, *SCATTER_START], len(runs), len(runs)
         )
 
-    all_terms: list[Any] = [reading.terms for reading in readings]
-    terms = {name: np.array([row[name] for row in all_terms], float) for name in all_terms[0]}
+    terms = _columns(readings)
     log_steps = np.log10([max(1, run.steps if run.t_gen is None else run.t_gen) for run in runs])
-    families = [reading.case.inputs.family for reading in readings]
+    families = [reading.case.family for reading in readings]
     sizes = Counter(families)
     weights = np.array([sizes[name] ** (-0.5 * theory.balance_families) for name in families])
     weights /= weights.sum()

@@ -38,5 +38,12 @@ def find_theory(name: str | Theory) -> Theory:
 
 def code_hash_of(theory: Theory) -> str | None:
     """Of a user's theory. The built-in ones never change under their names."""
-    parts = theory.terms, theory.law, theory.objection, theory.window, theory.cost_share
+    parts = (
+        theory.terms,
+        theory.law,
+        theory.objection,
+        theory.window,
+        theory.cost_share,
+        theory.pilot,
+    )
     return None if theory.name in BUILT_IN else fingerprint(parts)

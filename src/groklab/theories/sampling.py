@@ -3,18 +3,17 @@
 Locks name this sampler by its output for a fixed seed, so that output must never change.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from numpy.random import RandomState
 
 from groklab.config.presets import PRESETS
-from groklab.config.schema import TaskConfig
-from groklab.errors import InputError
-from groklab.tasks.build import checked_size
-from groklab.tasks.generator import Generated, pick
-from groklab.tasks.relabelling import canonical_task
+from groklab.config.randomness import Stream, random_state
+from groklab.files import digest
+from groklab.tasks.generator import Generated, new_families, pick
+from groklab.tasks.relabelling import KnownFamilies
 
 Settings = dict[str, Any]
 
@@ -76,19 +75,8 @@ def sample_settings(random: RandomState, family: Generated, repeats: int) -> Ite
             }
 
 
-def known_tables(tasks: Iterable[TaskConfig]) -> Callable[[int], set[str]]:
-    """The canonical hashes of the tasks' families at any size, even one that was never trained."""
-    families = {task.model_copy(update={"p": 2, "train_fraction": 0.5}) for task in tasks}
-
-    @cache
-    def at_size(p: int) -> set[str]:
-        hashes = set()
-        for task in (family.model_copy(update={"p": p}) for family in families):
-            try:
-                if checked_size(task).tokens == p and checked_size(task).rows <= max(p * p, 2000):
-                    hashes.add(canonical_task(task))
-            except InputError:  # the family does not exist at this size
-                continue
-        return hashes
-
-    return at_size
+def generator_fingerprint() -> str:
+    """A hash of what seed 0 gives, which any change to the generator or the sampler would alter."""
+    families = islice(new_families(random_state(Stream.FAMILIES, 0), KnownFamilies([])), 30)
+    random = random_state(Stream.SETTINGS, 0)
+    return digest([list(islice(sample_settings(random, family, 2), 20)) for family in families])

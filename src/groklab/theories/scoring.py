@@ -1,7 +1,7 @@
 """Scores predictions against runs. Errors are in dex: log10(predicted / observed)."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -10,10 +10,13 @@ import numpy as np
 
 from groklab.errors import Refusal
 from groklab.runs.run import IMPORTED
-from groklab.theories.cases import Case, Reading
+from groklab.theories.cases import Case
+from groklab.theories.chance import BUDGET_SHARES, calibration
 from groklab.theories.fitting import Fit
+from groklab.theories.inputs import Inputs
 from groklab.theories.noise import Noise
-from groklab.theories.theory import Theory
+from groklab.theories.reading import Reading
+from groklab.theories.theory import Terms, Theory
 
 LADDER = (0.15, 0.30, 0.50)
 MAIN_TOLERANCE = 0.30
@@ -29,6 +32,14 @@ class Answer:
     t_gen: float | None
     steps: float
     diverged: bool = False  # and so not censored: more steps would not have helped
+    chances: Sequence[float] | None = None  # of generalising within BUDGET_SHARES of its budget
+    interval: Sequence[float] | None = None  # in dex around the prediction
+
+    @property
+    def covered(self) -> bool | None:
+        if self.error is None or not self.interval:
+            return None
+        return self.interval[0] <= -self.error <= self.interval[1]
 
     @property
     def error(self) -> float | None:
@@ -59,19 +70,30 @@ FORMS = {
 Answered = tuple[Case, Answer]
 
 
-def answer_of(case: Case, predicted: float | None, refused: bool) -> Answered:
-    return case, Answer(
-        predicted, refused, case.run.t_gen, case.run.steps, case.run.status == "diverged"
-    )
+def answer_of(
+    case: Case, predicted: float | None, refused: bool, chances: Sequence[float] | None = None
+) -> Answered:
+    run = case.run
+    return case, Answer(predicted, refused, run.t_gen, run.steps, run.status == "diverged", chances)
+
+
+def chances_of(
+    theory: Theory, fit: Fit, terms: Terms, inputs: Inputs, budget: int
+) -> list[float] | None:
+    if not theory.chance:
+        return None
+    return [round(fit.chance(theory, terms, inputs, share * budget), 4) for share in BUDGET_SHARES]
 
 
 def answer(theory: Theory, fit: Fit, reading: Reading) -> Answered:
-    if reading.terms is None:
-        return answer_of(reading.case, None, reading.refused is not None)
+    case, terms = reading.case, reading.terms
+    if terms is None:
+        return answer_of(case, None, reading.refused is not None)
     try:
-        return answer_of(reading.case, fit.predict(theory, reading.terms), False)
+        chances = chances_of(theory, fit, terms, case.inputs, case.budget)
+        return answer_of(case, fit.predict(theory, terms), False, chances)
     except Refusal:
-        return answer_of(reading.case, None, True)
+        return answer_of(case, None, True)
 
 
 def share(answers: Sequence[Answered], tolerance: float, form: str) -> float | None:
@@ -79,11 +101,11 @@ def share(answers: Sequence[Answered], tolerance: float, form: str) -> float | N
     return sum(hits) / len(hits) if hits else None
 
 
-def _bootstrap(answers: Sequence[Answered], tolerance: float, form: str) -> list[float] | None:
-    """A 95% interval. Whole cells are resampled, because their seeds succeed or fail together."""
-    cells = [
-        [a.hit(tolerance, form) for _, a in group] for group in grouped(answers, _cell).values()
-    ]
+def _bootstrap(
+    groups: Iterable[Sequence[Answered]], tolerance: float, form: str
+) -> list[float] | None:
+    """A 95% interval. Whole groups are resampled, because their runs succeed or fail together."""
+    cells = [[a.hit(tolerance, form) for _, a in group] for group in groups]
     tallies = np.array([(hits.count(True), len(hits) - hits.count(None)) for hits in cells])
     tallies = tallies[tallies[:, 1] > 0] if cells else tallies
     if len(tallies) < 2:
@@ -98,7 +120,7 @@ def _cell(case: Case) -> Hashable:
 
 
 def family_of(case: Case) -> str:
-    return case.inputs.family
+    return case.family
 
 
 def grouped(answers: Sequence[Answered], key: Callable[[Case], Any]) -> dict[Any, list[Answered]]:
@@ -128,13 +150,20 @@ def score(
 ) -> dict[str, Any]:
     """`noise` gives the ceiling, which binds only a theory that sees nothing but the config."""
     attention = [case.inputs.has_attention for case, a in answers if a.error is not None]
+    cells, families = grouped(answers, _cell), grouped(answers, family_of)
+    forecasts = [
+        (chance, a.t_gen is not None and a.t_gen <= part * case.budget)
+        for case, a in answers
+        for part, chance in zip(BUDGET_SHARES, a.chances or (), strict=False)
+    ]
     rungs = [
         {"tolerance": tolerance}
         | {form: share(answers, tolerance, form) for form in FORMS}
         | {
-            f"{form}_interval": _bootstrap(answers, tolerance, form)
+            f"{form}_interval": _bootstrap(cells.values(), tolerance, form)
             for form in ("generalised", "pooled")
         }
+        | {"family_interval": _bootstrap(families.values(), tolerance, "strict")}
         | {"ceiling": noise.ceiling(tolerance, attention) if noise and attention else None}
         for tolerance in ladder
     ]
@@ -149,7 +178,8 @@ def score(
         "n_apart": sum(a.predicted is None and not a.refused for _, a in answers),
         "n_imported": sum(case.run.engine == IMPORTED for case, _ in answers),
         "ladder": rungs,
-        "families": [_family_row(*item) for item in sorted(grouped(answers, family_of).items())],
+        "families": [_family_row(*item) for item in sorted(families.items())],
+        "calibration": calibration(forecasts),
     }
 
 

@@ -1,7 +1,7 @@
 """What a theory is: terms read off its inputs, and a law that joins them with fitted constants."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from groklab.errors import InputError, Refusal, unknown
@@ -38,12 +38,21 @@ class Theory:
     window: int = 300  # the last step that a probe sees
     cost_share: float = 0.5  # what a pilot theory's runs may cost, relative to the run predicted
     balance_families: bool = False  # fit with weight 1/√(runs in the family)
+    # With `chance`, the law is fitted to the runs that generalised, and a logistic regression on
+    # these terms gives the chance of being such a run.
+    chance: tuple[str, ...] = ()
+    drivers: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a phrase, and its terms
+    pilot: Callable[[Inputs], Mapping[str, Any]] | None = None  # the pilot run's own settings
+    priced_by: "Theory | None" = None  # predicts the cost, of which that run gets `cost_share`
 
     def __post_init__(self) -> None:
         if self.tier not in get_args(Tier):
             raise unknown("tier", self.tier, get_args(Tier))
         if self.window < PROBE_SPACING or self.window % PROBE_SPACING:
             raise InputError(f"window={self.window} must be a multiple of {PROBE_SPACING}.")
+        priced = self.priced_by is not None and self.priced_by.tier == "config"
+        if (self.pilot or self.priced_by) and not (self.pilot and priced and self.tier == "pilot"):
+            raise InputError('pilot needs tier="pilot", and a config theory as priced_by.')
 
     def summary(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in ("name", "tier", "formula", "source")}
@@ -61,6 +70,8 @@ def require_clock(inputs: Inputs) -> None:
             raise Refusal(f"With {key} set, lr·decay no longer sets the pace.")
     if inputs.decay_rate == 0:
         raise Refusal("With zero weight decay there is no clock to set the delay.")
+    if inputs.decay_rate >= 1:
+        raise Refusal("With lr·decay of 1 or more, every step erases the weights.")
 
 
 def require_enough_data(inputs: Inputs, critical_fraction: float) -> None:

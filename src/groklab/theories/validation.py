@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from groklab.theories.cases import Case, Reading, read_cases
-from groklab.theories.fitting import fit_theory
+from groklab.theories.cases import Case, with_families_merged
+from groklab.theories.fitting import fit_theory, price_of
 from groklab.theories.noise import PUBLISHED_NOISE, Noise, within_cells
+from groklab.theories.reading import Reading, read_cases
 from groklab.theories.scoring import (
     MAIN_TOLERANCE,
     Answered,
@@ -33,13 +34,19 @@ AXES: dict[str, Callable[[Case], Hashable]] = {
     "depth": lambda case: case.inputs.config.get("model.layers"),
 }
 MIN_REPLICATES = 10
+MAX_FOLDS = 20
 
 
 def leave_out(
     theory: Theory, readings: Sequence[Reading], level: Callable[[Case], Hashable]
 ) -> list[Answered]:
-    """Each case's answer from a fit without any case of its level. Empty if there is one level."""
-    levels = [level(reading.case) for reading in readings]
+    """Each case's answer from a fit without any case of its level. Empty if there is one level.
+
+    Levels past MAX_FOLDS share folds, which are dealt out from the largest level down.
+    """
+    sizes = Counter(level(reading.case) for reading in readings)
+    folds = {name: rank % MAX_FOLDS for rank, (name, _) in enumerate(sizes.most_common())}
+    levels = [folds[level(reading.case)] for reading in readings]
     answers = []
     for held in dict.fromkeys(levels) if len(set(levels)) > 1 else ():
         fit = fit_theory(theory, [r for r, at in zip(readings, levels, strict=True) if at != held])
@@ -90,9 +97,11 @@ def measured_noise(cases: Sequence[Case]) -> Noise:
     return Noise(spread(False, PUBLISHED_NOISE.mlp), spread(True, PUBLISHED_NOISE.transformer))
 
 
-def evaluate(theory: Theory, cases: Sequence[Case]) -> dict[str, Any]:
+def _evaluate(theory: Theory, cases: Sequence[Case], pilots: Sequence[Case]) -> dict[str, Any]:
     """A theory's fit to all cases, with its scores in and out of sample."""
-    readings = read_cases(theory, cases)
+    base = theory.priced_by
+    priced = {"pricing": asdict(fit_theory(base, read_cases(base, cases))) if base else None}
+    readings = read_cases(theory, cases, [*cases, *pilots], price_of(theory, priced))
     fit = fit_theory(theory, readings)
     noise = measured_noise(cases) if theory.tier == "config" else None
     in_sample = [answer(theory, fit, reading) for reading in readings]
@@ -110,6 +119,7 @@ def evaluate(theory: Theory, cases: Sequence[Case]) -> dict[str, Any]:
         "tier": theory.tier,
         "formula": theory.formula,
         "fit": asdict(fit),
+        **priced,
         "in_sample": score(in_sample, noise),
         "leave_one_family_out": score(
             [a for a in by_family if family_of(a[0]) not in dominant], noise
@@ -124,15 +134,23 @@ def evaluate(theory: Theory, cases: Sequence[Case]) -> dict[str, Any]:
     }
 
 
-def leaderboard(theories: Iterable[Theory], cases: Sequence[Case]) -> list[dict[str, Any]]:
-    """Best first. Refusals count as misses in the ranking, or refusing hard runs would pay."""
+def leaderboard(
+    theories: Iterable[Theory], cases: Sequence[Case], pilots: Sequence[Case] = ()
+) -> list[dict[str, Any]]:
+    """Best first. Refusals count as misses in the ranking, or refusing hard runs would pay.
+
+    `pilots` are runs that a pilot theory may see, and that no theory is fitted to.
+    """
+    cases = with_families_merged(cases)
 
     def merit(entry: dict[str, Any]) -> list[float]:
         return [
             main_rung(entry[key])["strict"] or 0 for key in ("leave_one_family_out", "in_sample")
         ]
 
-    return sorted((evaluate(theory, cases) for theory in theories), key=merit, reverse=True)
+    return sorted(
+        (_evaluate(theory, cases, pilots) for theory in theories), key=merit, reverse=True
+    )
 
 
 def headline(entry: dict[str, Any]) -> dict[str, Any]:

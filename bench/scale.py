@@ -1,0 +1,79 @@
+"""Start-up, two cores against one, a large store and a large table. Run it with `make bench`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import groklab
+from groklab.api.training import configs_of
+from groklab.sweeps.worker import ONE_CORE
+
+COMMAND = [sys.executable, "-m", "groklab"]
+MATRIX_PRODUCTS = "import numpy as np; a = np.ones((1024, 1024), 'f')\nfor _ in range(150): a @ a"
+# A command's peak memory, or its largest worker's, as the process that waits for it sees it.
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"""
+
+
+def measured(*arguments: str) -> tuple[float, float]:
+    """Seconds and megabytes."""
+    began = time.perf_counter()
+    peak = subprocess.check_output([sys.executable, "-c", PEAK, *COMMAND, *arguments])
+    return time.perf_counter() - began, float(peak)
+
+
+def start_up() -> None:
+    for preset in ("mlp", "transformer"):
+        runs = [measured("train", preset, "train.steps=1", f"seed={seed}")[0] for seed in range(4)]
+        print(f"{preset}, one step: first {runs[0]:.2f} s, repeated {sorted(runs[1:])[1]:.2f} s")
+
+
+def matrix_products(processes: int) -> float:
+    began, command = time.perf_counter(), [sys.executable, "-c", MATRIX_PRODUCTS]
+    for process in [subprocess.Popen(command, env=os.environ | ONE_CORE) for _ in range(processes)]:
+        process.wait()
+    return time.perf_counter() - began
+
+
+def two_cores() -> None:
+    sweep = "sweep", "transformer", "train.steps=1500", "train.stop=budget", "seed=0..3", "--json"
+    one, two = (measured(*sweep, "--force", "--jobs", jobs)[0] for jobs in "12")
+    plain = 2 * matrix_products(1) / matrix_products(2)
+    print(f"Two workers: {one / two:.2f}× one. Two plain matrix products: {plain:.2f}×")
+    lone = "nanda", "train.steps=250", "train.log_every=25"
+    one, two = (groklab.sweep(*lone, jobs=n, force=True, progress=False)[0].seconds for n in (1, 2))
+    print(f"nanda alone on two cores: {one / two:.2f}× one")
+
+
+def large_store() -> None:
+    """Copies of a real run under other seeds."""
+    run, store = groklab.train("mlp", progress=False), groklab.Store("large")
+    trace = run._columns
+    for first, size in ((0, 1000), (1000, 10_000)):
+        for config in configs_of(["mlp", f"seed={first}..{size - 1}"]):
+            store._save(
+                replace(run, id=config.id, config=config.resolved(), _load_trace=trace.copy)
+            )
+        for flags in ([], ["--json"]):
+            seconds, peak = min(measured("runs", "--store", "large", *flags) for _ in range(2))
+            print(f"{' '.join(['runs', *flags])} on {size:,} runs: {seconds:.2f} s, {peak:.0f} MB")
+
+
+def large_table() -> None:
+    for p in (113, 359):
+        peak = measured("train", "nanda", f"task.p={p}", "train.steps=3", "--jobs", "1")[1]
+        print(f"nanda at p={p}, {p * p:,} rows: {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (start_up, two_cores, large_store, large_table)}
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder, "programs"))
+        for name in sys.argv[1:] or parts:
+            parts[name]()

@@ -1,0 +1,70 @@
+"""Times one config for bench/speed.py, and prints milliseconds per step as JSON."""
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from bench.pytorch import TorchTrainer
+from bench.textbook_jax import JaxTrainer
+from groklab.api.training import configs_of
+from groklab.config.schema import Config
+from groklab.engine.loop import Trainer
+from groklab.sweeps.cost import product_flops
+
+LOG_EVERY = 25
+ROUNDS = 3
+SECONDS_PER_TURN = 0.4
+SGEMM_SIZE = 1024
+
+
+def milliseconds(action: Callable[[], object]) -> float:
+    began, count = time.perf_counter(), 0
+    while time.perf_counter() - began < SECONDS_PER_TURN:
+        action()
+        count += 1
+    return 1000 * (time.perf_counter() - began) / count
+
+
+def per_step(trainer: Trainer | TorchTrainer | JaxTrainer) -> float:
+    if isinstance(trainer, Trainer):
+        return milliseconds(partial(trainer.train_for, 0)) / LOG_EVERY
+    plain, logged = (milliseconds(partial(trainer.step, measure=flag)) for flag in (False, True))
+    return ((LOG_EVERY - 1) * plain + logged) / LOG_EVERY
+
+
+def sgemm_gflops() -> float:
+    """The better of NumPy's and PyTorch's libraries."""
+    square = np.ones((SGEMM_SIZE, SGEMM_SIZE), np.float32)
+    fastest = min(milliseconds(partial(m.__matmul__, m)) for m in (square, torch.tensor(square)))
+    return 2 * SGEMM_SIZE**3 / fastest / 1e6
+
+
+def time_config(config: Config) -> dict[str, float]:
+    """The contenders take turns, so that a slow spell of the machine hits them alike."""
+    trainers = {
+        "eager": TorchTrainer(config),
+        "compiled": TorchTrainer(config, compiled=True),
+        "JAX": JaxTrainer(config),
+        "groklab": Trainer(config, None),
+    }
+    # The first round compiles, and is dropped.
+    _, *rounds = ({n: per_step(t) for n, t in trainers.items()} for _ in range(1 + ROUNDS))
+    peak = max(sgemm_gflops() for _ in range(2))
+    medians = {name: statistics.median(times[name] for times in rounds) for name in trainers}
+    return medians | {"floor": product_flops(config, LOG_EVERY) / peak / 1e6, "peak": peak}
+
+
+if __name__ == "__main__":
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    # groklab flushes denormals, so PyTorch may too: they would slow it down late in a run.
+    torch.set_flush_denormal(True)
+    (config,) = configs_of([*sys.argv[1:], f"train.log_every={LOG_EVERY}", "train.stop=budget"])
+    print(json.dumps(time_config(config)))
