@@ -104,7 +104,7 @@ def test_a_gpu_sweep_groups_by_shape_and_halves_a_batch_that_fails(monkeypatch):
     sizes, specs = [], ("task.p=7", "train.steps=30", "model.width=16,8", "seed=0..3", EXACT)
     monkeypatch.setattr(pools, "request_for", fail_with_seed_0)
     runs = groklab.sweep(*specs, device="gpu")
-    assert sizes[:4] == [4, 4, 2, 1]
+    assert sizes == [4, 4, 2, 1, 3]
     assert [run.status == "crashed" for run in runs] == [False] * 4 + [True] + [False] * 3
     assert runs[1].engine == "jax"
     assert_same_trace(runs[1]._columns, advance(configs_of(specs)[1]).trace)

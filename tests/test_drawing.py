@@ -12,10 +12,11 @@ from groklab.config.schema import TaskConfig
 from groklab.studies import drawing, freezing, locks
 from groklab.studies.documents import hashed, read_document, write_document
 from groklab.studies.folder import Folder
+from groklab.studies.running import registering_locks
 from groklab.tasks.relabelling import KnownFamilies
 from groklab.theories import registry
 from groklab.theories.registry import BUILT_IN
-from tests.helpers import cli
+from tests.helpers import cli, make_run
 from tests.synthetic import fill, trace_generalising_at, write_study
 
 DRAW = Path("study/locks/draw.json")
@@ -136,6 +137,19 @@ def test_a_draw_from_lock_to_verdicts():
     assert cli("study", "draw", "study").code == 1
 
 
+def test_there_is_no_verdict_while_a_pilot_is_missing():
+    study = frozen_study()
+    study.draw()
+    folder = Folder(study.path)
+    recorded = registering_locks(folder)
+    for config in folder.protocol.runs["new"].configs:
+        study.store._save(make_run(config, clockwork(config), recorded[config.id]))
+    assert {h["reason"] for h in study.report()["hypotheses"]} == {
+        "Some pilot runs are not trained."
+    }
+    assert fill(study, clockwork).verify().ok
+
+
 def test_the_freeze_alone_decides_the_draw():
     study = frozen_study()
     shutil.copytree("study", "copy")
@@ -154,7 +168,7 @@ def test_the_freeze_alone_decides_the_draw():
 def test_verify_finds_a_draw_that_was_picked_by_hand():
     frozen_study().draw()
     content = {key: value for key, value in read_document(DRAW).items() if key != "hash"}
-    content["runs"]["slow"].pop()
+    content["runs"]["slow"][0]["optimizer.lr"] += 0.001
     write_document(DRAW, hashed(content))
     assert "not what the freeze gives, at runs.slow" in groklab.Study("study").verify().problems[0]
 
@@ -186,6 +200,7 @@ def test_a_draw_refuses_if_one_of_its_runs_exists():
     [
         ('new.drawn = "all"', 'new.drawn = "all"\nnew.seed = 1', "only a description"),
         ("draw = {", "# {", "[prediction.draw]"),
+        ('runs = "slow"', 'runs = "slow"\nwhere = "model.kind == \'mpl\'"', "none of its runs"),
         ('minus = "constant"', 'minus = "konstant"', "constant"),
         ('theory = "clock"', 'theory = "hasty"', "config theory"),
     ],

@@ -49,6 +49,12 @@ def _device() -> str:
     return f"{device.platform} ({device.device_kind})" if device.platform != "cpu" else CPU
 
 
+def _other_hardware(start: Checkpoint, here: dict[str, Any]) -> str | None:
+    """It rounds differently, so the trace is then that of no unbroken run."""
+    then, now = (f"{p['device']}, kernel {p['kernel']}" for p in (start.provenance, here))
+    return then if then != now else None
+
+
 def rows_of(table: Table, chosen: Integers, dtype: str) -> Rows:
     shares = np.full(len(chosen), 1 / len(chosen), dtype)
     return Rows(*jax.device_put((table.operands[chosen], table.labels[chosen], shares)))
@@ -74,6 +80,11 @@ class Trainer:
             state = jax.tree.unflatten(jax.tree.structure(state), start.arrays)
             key_frequencies = start.provenance.get("key_frequencies")
         self.state = jax.device_put(jax.tree.map(np.array, state), may_alias=False)
+        self.provenance = provenance(self.program.objective.kernel, _device())
+        if start and (
+            began := start.provenance.get("began_on") or _other_hardware(start, self.provenance)
+        ):
+            self.provenance = self.provenance | {"began_on": began}
         self.step = start.step if start else 0
         self.seconds = start.seconds if start else 0.0
         logged = start.trace if start else dict.fromkeys(TRACE_KEYS, ())
@@ -155,7 +166,7 @@ class Trainer:
             last_step=self.step if self.finished else self.last_step,
             seconds=self.seconds,
             trace=self.trace,
-            provenance=provenance(self.program.objective.kernel, _device()) | keys,
+            provenance=self.provenance | keys,
             arrays=[np.array(leaf) for leaf in jax.tree.leaves(self.state)],
             saved_weights=self.saved_weights,
         )

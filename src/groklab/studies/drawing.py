@@ -5,14 +5,13 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from groklab.config.keys import Settings, flatten, to_config
+from groklab.config.keys import flatten, to_config
 from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError, Refusal
 from groklab.studies.documents import Document, differences
 from groklab.studies.folder import Folder
-from groklab.studies.freezing import committed_answers
-from groklab.studies.held_out import as_frozen
+from groklab.studies.held_out import as_frozen, committed_answers
 from groklab.studies.locks import (
     draw_lock,
     freeze_lock,
@@ -33,6 +32,7 @@ from groklab.theories.theory import Theory
 
 RUNS_PER_SHAPE = 2
 TRIES_PER_FAMILY = 20
+ROUNDING = 0.005  # another machine may round a prediction the other way
 
 
 class _ChangedCodeError(GroklabError):
@@ -87,68 +87,64 @@ def _pilots(entry: Document, runs: Iterable[Config]) -> Iterator[Config]:
             yield planned_pilot(theory, Inputs._of(flatten(config.resolved())), price)
 
 
-def _drawn_runs(folder: Folder, plan: Draw, freeze: Document) -> dict[str, list[Settings]]:
+def _draw(folder: Folder, plan: Draw, freeze: Document) -> Document:
     if protocol_lock(folder)["generator"] != generator_fingerprint():
         raise _ChangedCodeError("The generator of families is not the one that was locked.")
     runs, slow = _held_out(folder, plan, freeze)
-    pilots = [
-        pilot
-        for entry in freeze["theories"]
-        if entry["pricing"] and any(g.drawn == "pilots" for g in folder.protocol.runs.values())
-        for pilot in _pilots(entry, runs)
-    ]
-    groups = {"all": runs, "slow": slow, "pilots": pilots}
-    return {name: [flatten(c.resolved()) for c in configs] for name, configs in groups.items()}
+    has_pilots = any(group.drawn == "pilots" for group in folder.protocol.runs.values())
+    planners = [entry for entry in freeze["theories"] if entry["pricing"] and has_pilots]
+    groups = {"all": runs, "slow": slow, "pilots": [p for e in planners for p in _pilots(e, runs)]}
+    ordered = sorted(runs, key=lambda config: config.id)
+    return {
+        "runs": {name: [flatten(c.resolved()) for c in group] for name, group in groups.items()},
+        "held_out": [config.id for config in ordered],
+        "theories": {
+            entry["theory"]: committed_answers(_theory_of(entry), Fit(**entry["fit"]), ordered)
+            for entry in freeze["theories"]
+            if entry["tier"] == "config"
+        },
+    }
+
+
+def _plan(folder: Folder) -> Draw | None:
+    return folder.protocol.prediction.draw if folder.protocol.prediction else None
+
+
+def rehearse_draw(folder: Folder, freeze: Document) -> None:
+    """With another seed, and unseen. After the freeze, a draw that fails cannot be mended."""
+    if plan := _plan(folder):
+        _draw(folder, plan, freeze | {"hash": "0" * 64})
 
 
 def draw_held_out(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Document:
-    plan = folder.protocol.prediction and folder.protocol.prediction.draw
-    if not plan:
+    if not (plan := _plan(folder)):
         raise InputError(f"{folder.protocol_path} has no [prediction.draw], so nothing is drawn.")
     refuse_second_issue(folder, "draw")
     if not (freeze := freeze_lock(folder)):
         raise GroklabError(
-            f"Refusing: the draw's seed comes from `groklab study freeze {folder.path}`."
+            "Refusing: the seed is the freeze's hash. Run `groklab study freeze` first."
         )
-    runs = _drawn_runs(folder, plan, freeze)
-    configs = sorted(map(to_config, runs["all"]), key=lambda config: config.id)
-    trained = [*configs, *map(to_config, runs["pilots"])]
-    content = {
-        "freeze_lock": freeze["hash"],
-        "already_seen": earlier_runs(trained, stores_to_search(folder, other_stores), "held-out"),
-        "runs": runs,
-        "held_out": [config.id for config in configs],
-        "theories": _answers(freeze, configs),
-    }
-    return issue_lock(folder, "draw", content)
-
-
-def _answers(freeze: Document, configs: list[Config]) -> Document:
-    return {
-        entry["theory"]: committed_answers(_theory_of(entry), Fit(**entry["fit"]), configs)
-        for entry in freeze["theories"]
-        if entry["tier"] == "config"
-    }
+    drawn = _draw(folder, plan, freeze)
+    configs = [to_config(run) for name in ("all", "pilots") for run in drawn["runs"][name]]
+    seen = earlier_runs(configs, stores_to_search(folder, other_stores), "held-out")
+    return issue_lock(
+        folder, "draw", {"freeze_lock": freeze["hash"], "already_seen": seen, **drawn}
+    )
 
 
 def check_draw(folder: Folder) -> str | None:
     """Draws again, and raises if the lock holds anything else. Returns a note on what was done."""
-    lock, freeze, prediction = draw_lock(folder), freeze_lock(folder), folder.protocol.prediction
-    if not (lock and freeze and prediction and prediction.draw):
+    lock, freeze, plan = draw_lock(folder), freeze_lock(folder), _plan(folder)
+    if not (lock and freeze and plan):
         return None
     try:
-        runs = _drawn_runs(folder, prediction.draw, freeze)
-        configs = sorted(map(to_config, runs["all"]), key=lambda config: config.id)
-        again = {
-            "runs": runs,
-            "held_out": [c.id for c in configs],
-            "theories": _answers(freeze, configs),
-        }
+        again = _draw(folder, plan, freeze)
     except (_ChangedCodeError, InputError) as error:
         return f"The draw was not repeated. {error}"
-    # Predictions are rounded, and another machine may round one the other way.
-    if changed := differences({key: lock[key] for key in again}, again, 0.005):
-        raise GroklabError(
-            f"{folder.lock_path('draw')} is not what the freeze gives, at {changed[0]}."
-        )
-    return "The draw and its predictions follow from the freeze's hash."
+    for part, tolerance in {"runs": 0, "held_out": 0, "theories": ROUNDING}.items():
+        if changed := differences({part: lock[part]}, {part: again[part]}, tolerance):
+            raise GroklabError(
+                f"{folder.lock_path('draw')} is not what the freeze gives, at {changed[0]}."
+            )
+    code = "the same" if lock["code"] == freeze["code"] else "other"
+    return f"The draw follows from the freeze's hash, and was made under {code} code."

@@ -1,16 +1,16 @@
 """The second lock: a theory's constants and predictions, committed before the held-out runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from groklab.config.keys import flatten
-from groklab.config.stated import Planned
-from groklab.errors import GroklabError, InputError, Refusal
+from groklab.errors import GroklabError, InputError
 from groklab.files import digest
 from groklab.runs.run import Run
 from groklab.studies.documents import Document
+from groklab.studies.drawing import rehearse_draw
 from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import Folder, earlier_studies
+from groklab.studies.held_out import committed_answers
 from groklab.studies.ledger import trace_hash
 from groklab.studies.locks import issue_lock, protocol_lock, refuse_second_issue
 from groklab.studies.overlap import earlier_runs, overlap_rule, stores_to_search
@@ -18,11 +18,7 @@ from groklab.studies.targets import check_prediction_plan, fitting_configs
 from groklab.theories.cases import cases_of
 from groklab.theories.domain import fitted_domain
 from groklab.theories.fitting import Fit
-from groklab.theories.inputs import Inputs
-from groklab.theories.reading import terms_of
 from groklab.theories.registry import THEORIES, code_hash_of, find_theory
-from groklab.theories.scoring import chances_of
-from groklab.theories.theory import Theory
 from groklab.theories.validation import leaderboard, measured_noise
 
 
@@ -40,26 +36,6 @@ def _corpus(folder: Folder) -> tuple[list[Run], list[Run]]:
             "`groklab study run` trains them, here and in any earlier study."
         )
     return [trained[id] for id in ids - pilots], [trained[id] for id in ids & pilots]
-
-
-def committed_answers(theory: Theory, fit: Fit, configs: Sequence[Planned]) -> Document:
-    """A number per held-out run, or None for a refusal. Other tiers are frozen as procedures."""
-
-    def answer(config: Planned) -> tuple[float | None, list[float] | None]:
-        settings = flatten(config.resolved())
-        inputs = Inputs._of(settings)
-        try:
-            terms = terms_of(theory, inputs)
-            chances = chances_of(theory, fit, terms, inputs, settings.get("train.steps", 1))
-            return round(fit.predict(theory, terms), 1), chances
-        except Refusal:
-            return None, None
-
-    if theory.tier != "config":
-        return {"predictions": None}
-    answers = list(map(answer, configs))
-    chances = {"chances": [chances for _, chances in answers]} if theory.chance else {}
-    return {"predictions": [step for step, _ in answers], **chances}
 
 
 def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Document:
@@ -102,4 +78,5 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         "held_out": [config.id for config in configs],
         "theories": entries,
     }
+    rehearse_draw(folder, content)
     return issue_lock(folder, "freeze", content)

@@ -1,9 +1,12 @@
 """Sets the frozen predictions against the held-out runs."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from groklab.config.keys import flatten
+from groklab.config.stated import Planned
+from groklab.errors import Refusal
 from groklab.runs.run import Run
 from groklab.studies.documents import Document
 from groklab.studies.protocol import Protocol
@@ -11,14 +14,16 @@ from groklab.studies.quantities import Answers
 from groklab.studies.statistics import OfTheory
 from groklab.theories.cases import cases_of
 from groklab.theories.fitting import Fit, price_of
+from groklab.theories.inputs import Inputs
 from groklab.theories.noise import Noise
-from groklab.theories.reading import read_cases
+from groklab.theories.reading import read_cases, terms_of
 from groklab.theories.registry import THEORIES, code_hash_of
 from groklab.theories.scoring import (
     Answer,
     Answered,
     answer,
     answer_of,
+    chances_of,
     main_rung,
     score,
 )
@@ -33,7 +38,27 @@ _SHOWN = ("predicted", "refused", "t_gen", "steps", "diverged", "chances")
 def as_frozen(entry: Document) -> Theory | None:
     """The theory of a freeze's entry, if its code is here and has not changed."""
     theory = THEORIES.get(entry["theory"].lower())
-    return theory if theory and entry.get("code_sha256") == code_hash_of(theory) else None
+    return theory if theory and entry.get("code_sha256") in (None, code_hash_of(theory)) else None
+
+
+def committed_answers(theory: Theory, fit: Fit, configs: Sequence[Planned]) -> Document:
+    """A number per held-out run, or None for a refusal. Other tiers are frozen as procedures."""
+
+    def answer(config: Planned) -> tuple[float | None, list[float] | None]:
+        settings = flatten(config.resolved())
+        inputs = Inputs._of(settings)
+        try:
+            terms = terms_of(theory, inputs)
+            chances = chances_of(theory, fit, terms, inputs, settings.get("train.steps", 1))
+            return round(fit.predict(theory, terms), 1), chances
+        except Refusal:
+            return None, None
+
+    if theory.tier != "config":
+        return {"predictions": None}
+    answers = list(map(answer, configs))
+    chances = {"chances": [chances for _, chances in answers]} if theory.chance else {}
+    return {"predictions": [step for step, _ in answers], **chances}
 
 
 class HeldOut:
@@ -64,6 +89,8 @@ class HeldOut:
             log.warning("%s is not registered as it was when frozen.", entry["theory"])
             return None
         readings = read_cases(theory, self.cases, self.pool, price_of(theory, entry))
+        if theory.pilot:  # leaving a pilot out must not take its run out of the score
+            readings = [r if r.terms else replace(r, refused="It has no pilot.") for r in readings]
         return [answer(theory, Fit(**entry["fit"]), reading) for reading in readings]
 
     def answers(self) -> dict[str, Answers] | None:

@@ -2,26 +2,35 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
 from groklab.config.keys import Settings, flatten
+from groklab.config.randomness import Stream, random_state
 from groklab.errors import InputError
 from groklab.studies.protocol import Hypothesis, Protocol
 from groklab.studies.quantities import MEASURED, Quantities
 from groklab.studies.statistics import Custom, Fit, values_of
 from groklab.studies.verdicts import covered_configs
+from groklab.tasks.generator import PRIMES, Generated
+from groklab.theories.sampling import sample_settings
 
-MAX_RUNS = 20_000  # that a draw can give
+
+def _with_stand_ins(protocol: Protocol) -> Protocol:
+    """Until the draw, runs from the same sampler take the place of the drawn ones."""
+    if not (plan := protocol.prediction and protocol.prediction.draw):
+        return protocol
+    sampled = sample_settings(random_state(Stream.SETTINGS, 0), Generated("", "(a+b)%p", PRIMES), 1)
+    runs = list(islice(sampled, plan.families * plan.runs_per_family))
+    return protocol.with_drawn(dict.fromkeys(("all", "slow", "pilots"), runs))
 
 
 def rehearse(protocol: Protocol) -> None:
+    protocol = _with_stand_ins(protocol)
     for number, hypothesis in enumerate(protocol.hypotheses, 1):
         try:
             planned = [flatten(c.resolved()) for c in covered_configs(protocol, hypothesis)]
-            if not planned and any(protocol.runs[name].drawn for name in hypothesis.runs):
-                _check_rule(hypothesis, MAX_RUNS)
-                continue
             if not planned:
                 raise InputError(f"where = {hypothesis.where!r} is true of none of its runs.")
             _check_formulas(hypothesis, planned)

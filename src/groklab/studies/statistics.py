@@ -228,7 +228,7 @@ class OfTheory(Table):
 
 
 class Score(OfTheory):
-    """The share that the theory gets right in one form of the score, less any rival's."""
+    """The share that the theory gets right, less any rival's share of the same runs."""
 
     kind: Literal["score"]
     tolerance: float = Field(gt=0)
@@ -250,8 +250,11 @@ class Score(OfTheory):
             answers = [run.answers.get(theory) for run in runs]
             return [a.hit(self.tolerance, self.form) if a else None for a in answers]
 
-        rival = self._share(hits(self.minus)).figures["share"] if self.minus else 0
-        return self._share(hits(self.theory), rival)
+        if not self.minus:
+            return self._share(hits(self.theory))
+        pairs = zip(hits(self.theory), hits(self.minus), strict=True)
+        own, rival = zip(*((None, None) if None in pair else pair for pair in pairs), strict=True)
+        return self._share(own, self._share(rival).figures["share"])
 
 
 class Coverage(OfTheory):

@@ -11,7 +11,9 @@ from groklab.studies.documents import Document
 from groklab.studies.protocol import Hypothesis, Protocol
 from groklab.studies.quantities import Answers, Quantities
 from groklab.studies.rules import Verdict
-from groklab.studies.statistics import values_of
+from groklab.studies.statistics import OfTheory, values_of
+
+NO_PILOTS = "Some pilot runs are not trained."
 
 
 def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Planned]:
@@ -43,6 +45,7 @@ def judge(
     reason: str | None = f"{len(configs) - len(runs)} of its {len(configs)} runs are not trained."
     if not configs:
         reason = "Its runs have not been drawn, or the draw gave it none."
+    awaited = protocol.pilot_ids() - trained.keys() if isinstance(statistic, OfTheory) else ()
     if runs:
         measured = statistic.measure(
             [Quantities(run._settings, run, (answers or {}).get(run.id, {})) for run in runs]
@@ -54,7 +57,9 @@ def judge(
             | {name: finite_or_none(float(column[i])) for name, column in measured.per_run.items()}
             for i, run in enumerate(runs)
         ]
-        if len(runs) == len(configs):
+        if len(runs) == len(configs) and awaited:
+            reason = NO_PILOTS
+        elif len(runs) == len(configs):
             verdict, reason = rule.decide(measured) if rule else (None, None)
     return {
         "name": hypothesis.name,

@@ -12,7 +12,7 @@ from groklab.studies.held_out import HeldOut
 from groklab.studies.locks import changed_statistics, code_hash, commitments
 from groklab.studies.statistics import Custom
 from groklab.studies.timestamps import can_read_tokens, require_extra, stamped_time, token_path
-from groklab.studies.verdicts import judge
+from groklab.studies.verdicts import NO_PILOTS, judge
 from groklab.studies.written import check_amendments, check_page, earlier_results
 
 ROUNDING = 1e-7  # another SciPy or CPU may differ in the last digits
@@ -98,6 +98,8 @@ def _check_report(
             found.notes.append(f"{name} was not recomputed: {statistic.name!r} is not registered.")
         elif isinstance(statistic, Custom) and statistic.name in changed_statistics(folder):
             found.notes.append(f"{name} was not recomputed: {statistic.name!r} has changed.")
+        elif reported[name]["verdict"] == "undecided" and reported[name]["reason"] == NO_PILOTS:
+            found.notes.append(f"{name} was not recomputed: its report predates the pilot runs.")
         else:
             stored = reported[name]
             then = evidence.runs

@@ -5,6 +5,7 @@ checkpoints and recovery from a dead worker all follow from that.
 """
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -80,7 +81,8 @@ class _Lane:
     """Runs that are trained together: one on a core, and many of one shape on a GPU."""
 
     queue: deque[_Job]  # the waiting runs that may join
-    size: int
+    full_size: int
+    size: int  # smaller after a failure
     jobs: list[_Job] = field(default_factory=list)
 
 
@@ -121,8 +123,9 @@ class _Sweep:
     def _open_lanes(self, together: int) -> None:
         slots, self.progress.workers = self.pool.slots(), self.pool.workers()
         for queue in self.queues.values():
+            size = min(together, math.ceil(len(queue) / self.progress.workers))
             while queue and len(self.lanes) < slots:
-                self.lanes.append(_Lane(queue, together))
+                self.lanes.append(_Lane(queue, size, size))
                 self._submit(self.lanes[-1])
 
     def _submit(self, lane: _Lane) -> None:
@@ -177,6 +180,7 @@ class _Sweep:
         job.deaths += 1
         if isinstance(error, TrainingError) or job.deaths == MAX_DEATHS_IN_A_ROW:
             self._end(lane, job, crashed_run(job.config, str(error)))
+            lane.size = lane.full_size
 
     def _end(self, lane: _Lane, job: _Job, run: Run) -> None:
         crashed = run.status == "crashed"

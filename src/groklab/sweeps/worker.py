@@ -13,7 +13,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Literal
 
 from platformdirs import user_cache_path
@@ -40,6 +40,7 @@ GPU = {
     "NVIDIA_TF32_OVERRIDE": "0",
 }
 ENVIRONMENTS = {"cpu": ONE_CORE, "gpu": GPU}
+IDLE_SECONDS = 120  # then it exits, since on a cluster nothing else would free its memory
 CACHE_BYTES = 2**28
 
 
@@ -113,8 +114,9 @@ class Crew:
         with self._lock:
             if self._closed:
                 raise WorkerDiedError("The sweep has ended.")
-            if self._idle:
-                return self._idle.pop()
+            while self._idle:
+                if (worker := self._idle.pop()).poll() is None:
+                    return worker
             worker = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", *sys.path],
                 stdin=subprocess.PIPE,
@@ -155,9 +157,11 @@ def serve() -> None:
     while True:
         reply: list[Checkpoint] | str
         try:
-            runs, seconds, threads = pickle.loads(requests.get())
+            runs, seconds, threads = pickle.loads(requests.get(timeout=IDLE_SECONDS))
             use_threads(threads)
             reply = advance_together(runs, seconds)
+        except Empty:
+            os._exit(0)
         except Exception as error:
             reply = f"{type(error).__name__}: {error}"
         pickle.dump(reply, replies)

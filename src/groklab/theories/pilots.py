@@ -7,7 +7,7 @@ import numpy as np
 
 from groklab.config.keys import flatten, to_config
 from groklab.config.schema import Config
-from groklab.errors import Refusal
+from groklab.errors import InputError, Refusal
 from groklab.runs.identity import cell_identity, training_identity
 from groklab.theories.cases import Case
 from groklab.theories.inputs import Inputs, Known, PilotRun
@@ -27,8 +27,13 @@ def planned_pilot(theory: Theory, inputs: Inputs, price: Price) -> Config:
     """The run that the theory asks for, with the largest budget that its allowance buys."""
     assert theory.pilot
     settings = {**inputs.config, **theory.pilot(inputs)}
-    per_step = _cost(Inputs._of(flatten(to_config(settings).resolved())), 1)
-    steps = theory.cost_share * _cost(inputs, price(inputs)) / per_step
+    try:
+        pilot = Inputs._of(flatten(to_config(settings).resolved()))
+    except InputError as error:
+        raise Refusal(f"Its pilot cannot be trained. {error}") from None
+    if cell_identity(dict(pilot.config)) == cell_identity(dict(inputs.config)):
+        raise Refusal("Its pilot would be the run itself.")
+    steps = theory.cost_share * _cost(inputs, price(inputs)) / _cost(pilot, 1)
     return to_config(settings | {"train.steps": min(max(1, int(steps)), 10**9)})
 
 
@@ -56,9 +61,8 @@ class PilotPool:
         """The planned run, as far as its budget goes, if the pool has it to that length."""
         wanted = training_identity(flatten(plan.resolved()))
         for other in self._by_family.get(case.inputs.family, []):
-            run = other.run
-            is_long_enough = run.t_gen or run.status == "diverged" or run.steps >= plan.train.steps
-            if other.identity == wanted and is_long_enough:
+            # By its budget and not by its length, which would pick pilots by their outcome.
+            if other.identity == wanted and other.budget >= plan.train.steps:
                 return seen_until(other, plan.train.steps)
         return None
 

@@ -1,7 +1,13 @@
 """Every theory by name: the built-in ones, and those that a user registers."""
 
+from dataclasses import replace
+
 from groklab.config.fingerprint import fingerprint
-from groklab.errors import InputError, unknown
+from groklab.config.keys import flatten, to_config
+from groklab.config.presets import PRESETS
+from groklab.errors import InputError, Refusal, unknown
+from groklab.files import digest
+from groklab.runs.trace import TRACE_KEYS
 from groklab.theories.candidates import (
     baselines,
     empirical,
@@ -12,7 +18,8 @@ from groklab.theories.candidates import (
     repairs,
     rivals,
 )
-from groklab.theories.theory import Theory
+from groklab.theories.inputs import Inputs, PilotRun
+from groklab.theories.theory import PROBE_SPACING, Theory
 
 _MODULES = (baselines, law, repairs, empirical, rivals, kramers, norms, probes)
 BUILT_IN: dict[str, Theory] = {
@@ -37,13 +44,26 @@ def find_theory(name: str | Theory) -> Theory:
 
 
 def code_hash_of(theory: Theory) -> str | None:
-    """Of a user's theory. The built-in ones never change under their names."""
-    parts = (
-        theory.terms,
-        theory.law,
-        theory.objection,
-        theory.window,
-        theory.cost_share,
-        theory.pilot,
-    )
-    return None if theory.name in BUILT_IN else fingerprint(parts)
+    """A user's theory is known by its code, and a built-in procedure by what it does."""
+    if theory.name not in BUILT_IN:
+        base = theory.priced_by and code_hash_of(theory.priced_by)
+        code = theory.terms, theory.law, theory.objection, theory.pilot
+        return fingerprint((*code, theory.window, theory.cost_share, theory.chance, base))
+    return None if theory.tier == "config" else _behaviour(theory)
+
+
+def _behaviour(theory: Theory) -> str:
+    """A hash of its terms and law on a made-up run, which a refactoring leaves alone."""
+    inputs = Inputs._of(flatten(to_config(PRESETS["transformer"].settings).resolved()))
+    steps = range(0, theory.window + 1, PROBE_SPACING)
+    rise = tuple(min(1.0, 0.1 + step / 100) for step in steps)
+    trace = dict.fromkeys(TRACE_KEYS, tuple(0.9 - step / 1000 for step in steps))
+    trace |= {"step": tuple(steps), "train_acc": rise, "test_acc": tuple(0.9 * x for x in rise)}
+    seen = replace(inputs, probe=trace)
+    try:
+        terms = theory.terms(replace(seen, pilots=(PilotRun(seen, 150),)))
+    except Refusal as refusal:
+        return digest(str(refusal))
+    numbers = {**terms, "law": theory.law(terms, dict.fromkeys(theory.constants, 0.3))}
+    plan = theory.pilot and dict(theory.pilot(inputs))
+    return digest([{k: f"{v:.4g}" for k, v in numbers.items()}, plan, theory.cost_share])
