@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.sweeps.pools import Hardware, worker_count
 from groklab.tasks.measures import describe
+from groklab.tasks.structure import structure_of
 from groklab.theories.cases import Case, cases_of
 from groklab.theories.domain import fitted_domain
 from groklab.theories.planning import plan_sweep
@@ -69,9 +71,10 @@ def plan(
 
 
 def describe_task(*specs: Spec) -> dict[str, Any]:
-    """A task's size and its seven complexity measures."""
+    """A task's size, its seven complexity measures, and the structure of its split."""
     (config,) = configs_of(specs, single=True)
-    return describe(config.task).to_dict()
+    described = describe(config.task).to_dict()
+    return described | {"structure": asdict(structure_of(config.task, config.split_seed))}
 
 
 def _cases(runs: Iterable[Run]) -> list[Case]:

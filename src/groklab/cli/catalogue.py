@@ -50,7 +50,7 @@ def describe(specs: Specs = None, as_json: AsJson = False) -> None:
     if as_json:
         return print_json(described)
     rows = [
-        [key.removeprefix("measures."), f"{value:,.7g}"]
+        [key.rpartition(".")[2], f"{value:,.7g}"]
         for key, value in flatten(described).items()
     ]
     return print_table(TextTable(["property", "value"], rows))

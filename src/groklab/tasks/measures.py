@@ -55,7 +55,7 @@ def _perplexity(weights: Floats) -> float:
     return float(np.exp(-(shares * np.log(shares)).sum()))
 
 
-def _row_keys(operands: Integers) -> Integers:
+def row_keys(operands: Integers) -> Integers:
     """A number per row, equal where rows are equal. Much faster than np.unique along an axis."""
     keys = np.zeros(len(operands), np.int64)
     for column in operands.T:
@@ -63,10 +63,10 @@ def _row_keys(operands: Integers) -> Integers:
     return keys
 
 
-def _agreement(table: Table, position: int) -> tuple[Floats, Integers]:
+def token_agreement(table: Table, position: int) -> tuple[Floats, Integers]:
     """A[i, j] = P(target unchanged | token i swapped for j), and each row's token as an i."""
     values, tokens = np.unique(table.operands[:, position], return_inverse=True)
-    contexts = _row_keys(np.delete(table.operands, position, axis=1))
+    contexts = row_keys(np.delete(table.operands, position, axis=1))
     contexts = random_state(Stream.TABLE).permutation(contexts.max() + 1)[contexts]
     kept = contexts < MAX_CONTEXTS
     targets = np.full((len(values), contexts[kept].max() + 1), -1, np.int16)
@@ -83,7 +83,7 @@ def _order_load(table: Table) -> float:
     if table.positions < 2:
         return 0.0
     swapped = table.operands[:, [1, 0, *range(2, table.positions)]]
-    keys, mirrors = np.split(_row_keys(np.concatenate([table.operands, swapped])), 2)
+    keys, mirrors = np.split(row_keys(np.concatenate([table.operands, swapped])), 2)
     labels = np.full(2 * table.rows, -1)
     labels[keys] = table.labels
     present = labels[mirrors] >= 0
@@ -102,7 +102,7 @@ def _linear_spectrum(table: Table) -> Floats:
 def describe_table(table: Table) -> Description:
     exponents, stabilities, merged = [], [], []
     for position in range(table.positions):
-        agreement, tokens = _agreement(table, position)
+        agreement, tokens = token_agreement(table, position)
         size = len(agreement)
         rank = _perplexity(np.abs(np.linalg.eigvalsh(agreement)))
         exponents.append(math.log(rank) / math.log(size) if size > 1 else 0.0)
@@ -112,7 +112,7 @@ def describe_table(table: Table) -> Description:
     figures = {
         "rank_exponent": np.mean(exponents),
         "stability": np.mean(stabilities),
-        "distinct_share": (_row_keys(np.transpose(merged)).max() + 1) / table.rows,
+        "distinct_share": (row_keys(np.transpose(merged)).max() + 1) / table.rows,
         "order_load": _order_load(table),
         "channels": _perplexity(np.bincount(table.labels).astype(float)),
         "linear_top1_share": spectrum[0] / spectrum.sum(),

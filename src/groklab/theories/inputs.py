@@ -6,12 +6,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from groklab.config.keys import KEYS, WATCHING_KEYS, Settings, flatten, to_config
-from groklab.config.schema import Config
+from groklab.config.schema import Config, TaskConfig
 from groklab.engine.architecture import Architecture
 from groklab.errors import InputError, Refusal
 from groklab.runs.trace import TRACE_KEYS
 from groklab.tasks.build import build_table
 from groklab.tasks.measures import Description, describe
+from groklab.tasks.structure import Structure, structure_of
 from groklab.tasks.table import Table, training_rows
 
 
@@ -52,6 +53,7 @@ class Inputs:
     task: Description
     table: Table
     _parameters: int | None
+    _task: TaskConfig
     probe: Mapping[str, tuple[float, ...]] | None = None  # the trace's start, on a fixed grid
     pilots: tuple[PilotRun, ...] | None = None
 
@@ -63,13 +65,17 @@ class Inputs:
             raise InputError(f"Its config does not state {', '.join(missing)}.")
         shown = Known({key: value for key, value in settings.items() if key not in WATCHING_KEYS})
         task, table = describe(config.task), build_table(config.task)
-        return cls(MappingProxyType(shown), task, table, _parameters(settings, table))
+        return cls(MappingProxyType(shown), task, table, _parameters(settings, table), config.task)
 
     @property
     def parameters(self) -> int:
         if self._parameters is None:
             raise Refusal("The size of this model is not known.")
         return self._parameters
+
+    @property
+    def structure(self) -> Structure:
+        return structure_of(self._task, self.config.get("split_seed", 0))
 
     @property
     def decay_rate(self) -> float:

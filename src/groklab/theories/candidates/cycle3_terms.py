@@ -1,0 +1,116 @@
+"""Every term that the third cycle's search could choose. tools/search_theories.py does that.
+
+A term "gap·x" is x times the gap, so it acts only where there is a rule to find.
+"""
+
+from math import log10
+
+import numpy as np
+
+from groklab.theories.inputs import Inputs
+from groklab.theories.theory import require_clock
+
+HALF_GAP = 0.1  # t_gen forgives 5% of the test rows, so the gap opens at about twice that
+MAX_GAIN = 1.0  # decades by which a size or a scale may count, so that no extrapolation runs away
+
+
+def _decades(ratio: float) -> float:
+    return min(max(log10(ratio), -MAX_GAIN), MAX_GAIN)
+
+
+def gap(inputs: Inputs) -> float:
+    """0 if the test rows follow from training rows like them, and 1 if they need the rule."""
+    found = inputs.structure
+    # An MLP has no shared embedding to make a symmetry free, and merges like tokens less well.
+    left = 1 - (found.inferred if inputs.has_attention else 0.9 * found.voted)
+    return left**2 / (left**2 + HALF_GAP**2)
+
+
+def config_terms(inputs: Inputs) -> dict[str, float]:
+    require_clock(inputs)
+    config, task, found = inputs.config, inputs.task, inputs.structure
+    batch = config["train.batch_size"]
+    terms = {
+        "lr": log10(config["optimizer.lr"] / 0.002),
+        "decay": log10(config["optimizer.weight_decay"] / 2),
+        "fraction": log10(inputs.fraction / 0.7),
+        "rows": _decades(inputs.training_rows / 400),
+        "rows_per_unknown": _decades(inputs.training_rows / task.unknowns / 10),
+        "channels": _decades(task.measures.channels / 25),
+        "rank_exponent": task.measures.rank_exponent - 1,
+        "three_operands": float(task.positions == 3),
+        **vars(found),
+        "exact_symmetry": float(found.symmetry == 1),
+        "exact_mirror": float(found.mirror > 0.9),
+        "mlp": float(not inputs.has_attention),
+        "width": _decades(config["model.width"] / (512 if inputs.has_attention else 256)),
+        "large_init": max(_decades(config["model.init_scale"]), 0),
+        "init": _decades(config["model.init_scale"]),
+        "layer_norm": float(config.get("model.norm", "none") != "none"),
+        "slow_beta2": float(config["optimizer.beta2"] > 0.99),
+        "batches": 0 if batch == "full" else max(_decades(inputs.training_rows / batch), 0),
+    }
+    size = gap(inputs)
+    return {"log_A": 1, "gap": size, **terms, **{f"gap·{k}": size * v for k, v in terms.items()}}
+
+
+def probe_terms(inputs: Inputs) -> dict[str, float]:
+    """Those of the config, and what the trace shows at the window's end and half of it."""
+    trace = inputs.probe
+    assert trace
+    half = len(trace["step"]) // 2
+    errors = [log10(1.02 - accuracy) for accuracy in trace["test_acc"]]
+    chance = log10(trace["test_loss"][0])
+    return config_terms(inputs) | {
+        "test_acc": trace["test_acc"][-1],
+        "test_error": errors[-1],
+        "test_error_fall": errors[half] - errors[-1],
+        "test_loss": log10(trace["test_loss"][-1] + 0.01) - chance,
+        "test_loss_fall": log10(
+            (trace["test_loss"][half] + 0.01) / (trace["test_loss"][-1] + 0.01)
+        ),
+        "train_acc": trace["train_acc"][-1],
+        "train_loss": log10(trace["train_loss"][-1] + 1e-4) - chance,
+        "unfitted": float(np.mean(np.less(trace["train_acc"], 0.99))),
+        "norm": log10(trace["weight_norm"][-1] / trace["weight_norm"][0]),
+        "norm_fall": log10(trace["weight_norm"][half] / trace["weight_norm"][-1]),
+    }
+
+
+def small_and_hasty(inputs: Inputs) -> dict[str, float]:
+    """The pilot: the same task, split and seed, in a smaller model at high, fixed rates."""
+    config = inputs.config
+    if not inputs.has_attention:
+        sizes = {"model.width": max(1, config["model.width"] // 2)}
+    else:
+        heads = config["model.heads"]
+        sizes = {
+            "model.width": min(config["model.width"], 128),
+            "model.d_model": min(config["model.d_model"], heads * max(1, 32 // heads)),
+        }
+    lr = 0.01 if inputs.has_attention else 0.03
+    return sizes | {"optimizer.lr": lr, "optimizer.weight_decay": 1}
+
+
+def pilot_terms(inputs: Inputs) -> dict[str, float]:
+    """Those of the config, and how far the pilot came, in clocks of its own."""
+    assert inputs.pilots
+    pilot, t_gen = inputs.pilots[0]
+    assert pilot.probe
+    steps, accuracy = np.array(pilot.probe["step"]), np.array(pilot.probe["test_acc"])
+
+    def clocks_to(threshold: float) -> float:
+        """A pilot that falls short counts as reaching it at its last step."""
+        reached = steps[accuracy >= threshold]
+        return log10(max(reached[0] if len(reached) else steps[-1], 5) * pilot.decay_rate)
+
+    terms = {
+        "pilot_to_50": clocks_to(0.5),
+        "pilot_to_80": clocks_to(0.8),
+        "pilot_to_90": clocks_to(0.9),
+        "pilot_to_95": clocks_to(0.95),
+        "pilot_censored": float(t_gen is None),
+        "pilot_shortfall": max(0.95 - accuracy.max(), 0),
+        "pilot_error": log10(1.02 - min(accuracy.max(), 0.95)),
+    }
+    return config_terms(inputs) | terms | {f"gap·{k}": gap(inputs) * v for k, v in terms.items()}

@@ -1,0 +1,136 @@
+"""Chooses the terms of the third cycle's theories, and scores that choice by nested validation.
+
+Usage: python -m tools.search_theories config|chance|probe|pilot
+
+Terms join one at a time, while the error with families left out falls by MIN_GAIN. The nested score
+repeats the whole search without the families that it is scored on.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from groklab.studies.evidence import gather_evidence
+from groklab.studies.folder import Folder
+from groklab.theories.candidates import cycle3_terms
+from groklab.theories.cases import cases_of, with_families_merged
+from groklab.theories.fitting import fit_theory, price_of, usable
+from groklab.theories.reading import read_cases
+from groklab.theories.registry import find_theory
+from groklab.theories.scoring import MAIN_TOLERANCE
+from groklab.theories.theory import Theory
+
+STUDIES = ("clock-1", "clock-2", "clock-corpus")
+FOLDS = 6
+MIN_GAIN = 0.004  # as a share of the loss
+
+
+@dataclass(frozen=True)
+class Data:
+    terms: pd.DataFrame
+    target: np.ndarray  # log10 t_gen, or whether the run generalised
+    families: np.ndarray
+    generated: np.ndarray  # from the population that the draw samples
+
+    def rows(self, chosen: np.ndarray) -> "Data":
+        return Data(*(part[chosen] for part in vars(self).values()))
+
+    @property
+    def weights(self) -> np.ndarray:
+        sizes = Counter(self.families)
+        return np.array([sizes[family] ** -0.5 for family in self.families])
+
+    def folds(self, seed: int) -> list[np.ndarray]:
+        names = np.random.RandomState(seed).permutation(np.unique(self.families))
+        return [np.isin(self.families, names[fold::FOLDS]) for fold in range(FOLDS)]
+
+
+def predictor(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Callable:
+    """Least squares, or for a yes-or-no target, logistic regression."""
+    link, rounds = (expit, 6) if y.dtype == bool else (np.positive, 1)
+    beta = np.zeros(x.shape[1])
+    for _ in range(rounds):
+        fitted = link(x @ beta)
+        curvature = weights * (fitted * (1 - fitted) if y.dtype == bool else 1)
+        hessian = (x.T * curvature) @ x + 1e-3 * np.eye(len(beta))
+        beta += np.linalg.solve(hessian, x.T @ (weights * (y - fitted)) - 1e-3 * beta)
+    return lambda new: link(new @ beta)
+
+
+def losses(errors: np.ndarray, is_chance: bool) -> np.ndarray:
+    """The Brier score, or a smooth form of missing by more than a factor of two."""
+    return errors**2 if is_chance else 1 - np.exp(-((errors / 0.35) ** 2) / 2)
+
+
+def select(data: Data, start: list[str]) -> list[str]:
+    y, weights, folds = data.target, data.weights, data.folds(0)
+    columns = {name: column.to_numpy() for name, column in data.terms.items()}
+
+    def loss(names: list[str]) -> float:
+        x, errors = np.column_stack([columns[name] for name in names]), np.zeros(len(y))
+        for out in folds:
+            errors[out] = predictor(x[~out], y[~out], weights[~out])(x[out]) - y[out]
+        return float(weights @ losses(errors, y.dtype == bool))
+
+    chosen = start
+    while True:
+        best = min(([*chosen, name] for name in columns if name not in chosen), key=loss)
+        if loss(best) > (1 - MIN_GAIN) * loss(chosen):
+            return chosen
+        chosen = best
+
+
+def errors_left_out(data: Data, choose: Callable[[Data], list[str]]) -> np.ndarray:
+    errors = np.zeros(len(data.target))
+    for out in data.folds(1):
+        rest = data.rows(~out)
+        names = choose(rest)
+        predict = predictor(rest.terms[names].to_numpy(), rest.target, rest.weights)
+        errors[out] = predict(data.terms[names].to_numpy()[out]) - data.target[out]
+    return errors[data.generated]
+
+
+def load(part: str) -> Data:
+    runs = {s: gather_evidence(Folder(Path("studies", s))).sound_runs() for s in STUDIES}
+    cases = with_families_merged(cases_of(r for study in runs.values() for r in study.values()))
+    tier = "config" if part == "chance" else part
+    terms = getattr(cycle3_terms, f"{tier}_terms")
+    theory = Theory(name=part, formula="", source="", terms=terms, constants={}, tier=tier)
+    theory, pool, price = replace(theory, window=200, law=lambda *_: 0), [], None
+    if part == "pilot":
+        law = find_theory("cycle3-law")
+        theory = replace(theory, pilot=cycle3_terms.small_and_hasty, priced_by=law, cost_share=0.1)
+        price = price_of(theory, {"pricing": vars(fit_theory(law, read_cases(law, cases)))})
+        study = Folder(Path("studies/clock-3"))
+        pool = cases_of(study.store.get(c.id) for c in study.protocol.fitting_configs())
+    readings = usable(read_cases(theory, cases, pool, price))
+    readings = [r for r in readings if part == "chance" or r.case.run.t_gen]
+    steps = np.array([reading.case.run.t_gen or 0 for reading in readings])
+    return Data(
+        pd.DataFrame([reading.terms for reading in readings], dtype=float),
+        steps > 0 if part == "chance" else np.log10(steps),
+        np.array([reading.case.family for reading in readings]),
+        np.array([reading.case.run.id in runs["clock-corpus"] for reading in readings]),
+    )
+
+
+def main(part: str) -> None:
+    data = load(part)
+    start = ["log_A", "gap"] + ([] if part == "chance" else ["lr", "decay", "gap·lr", "gap·decay"])
+    chosen = select(data, start)
+    print(f"{part}, on {len(data.target)} runs: {chosen}")
+    choices = {"as selected": lambda _: chosen, "nested": lambda rest: select(rest, start)}
+    for name, choose in choices.items():
+        errors = errors_left_out(data, choose)
+        score = np.mean(errors**2 if part == "chance" else abs(errors) <= MAIN_TOLERANCE)
+        print(f"{name}: {score:.3f} on the {len(errors)} runs of clock-corpus")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
