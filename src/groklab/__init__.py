@@ -1,63 +1,17 @@
-"""A laboratory for grokking. The names below are the public API; all submodules are private."""
+"""A laboratory for grokking. The names in `__all__` are the public API; submodules are private."""
 
-from groklab.api.analysis import compare_runs, export_weights, logits, plot
-from groklab.api.outside import Recorder, import_logs
-from groklab.api.plugins import register_model, register_optimizer, register_task
-from groklab.api.prediction import (
-    compare_theories,
-    describe_task,
-    fit_theory,
-    list_theories,
-    plan,
-    predict,
-)
-from groklab.api.study import Study, replicate
-from groklab.api.training import check, list_tasks, presets, sweep, train
-from groklab.errors import GroklabError, InputError, Refusal
-from groklab.runs.collection import Runs
-from groklab.runs.run import Run
-from groklab.runs.store import Store
-from groklab.studies.statistics import register_statistic
-from groklab.studies.verification import Verification
-from groklab.theories.inputs import Inputs
-from groklab.theories.predicting import FittedTheory, Prediction
-from groklab.theories.registry import register_theory
-from groklab.theories.theory import Theory
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "FittedTheory",
-    "GroklabError",
-    "InputError",
-    "Inputs",
-    "Prediction",
-    "Recorder",
-    "Refusal",
-    "Run",
-    "Runs",
-    "Store",
-    "Study",
-    "Theory",
-    "Verification",
-    "check",
-    "compare_runs",
-    "compare_theories",
-    "describe_task",
-    "export_weights",
-    "fit_theory",
-    "import_logs",
-    "list_tasks",
-    "list_theories",
-    "logits",
-    "plan",
-    "plot",
-    "predict",
-    "presets",
-    "register_model",
-    "register_optimizer",
-    "register_statistic",
-    "register_task",
-    "register_theory",
-    "replicate",
-    "sweep",
-    "train",
-]
+if TYPE_CHECKING:
+    from groklab.api.public import *  # noqa: F403
+else:
+    # Loaded on first use, so that a worker starts without them.
+    def __getattr__(name: str) -> object:
+        public = import_module("groklab.api.public")
+        if name != "__all__" and name not in public.__all__:
+            raise AttributeError(f"module 'groklab' has no attribute {name!r}")
+        return getattr(public, name)
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -1,5 +1,6 @@
 """The entry point: gathers the commands, and turns failures into one message and an exit code."""
 
+import gc
 import signal
 import sys
 from importlib.metadata import version
@@ -39,6 +40,7 @@ def groklab(
 def main() -> None:
     # A batch scheduler ends a job with SIGTERM. Treat it as Ctrl-C, which saves checkpoints.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(100_000)  # a listing makes many objects and no cycles
     try:
         app(prog_name="groklab")
     except GroklabError as error:

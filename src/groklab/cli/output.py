@@ -4,18 +4,18 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic_core import to_json
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from typer import Exit
 
-from groklab.files import pretty_json
 from groklab.report.text import TextTable
 from groklab.runs.run import SHORT_ID, Run
 
 
 def print_json(content: Any) -> None:
-    sys.stdout.write(pretty_json(content))
+    print(to_json(content, indent=2, inf_nan_mode="null").decode())  # json's indenting is slow
 
 
 def tell(message: str) -> None:

@@ -51,7 +51,7 @@ def known_key(key: str) -> str:
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
     flat = {}
     for name, value in nested.items():
-        if isinstance(value, Mapping):
+        if hasattr(value, "items"):  # much faster than asking for a Mapping
             flat.update(flatten(value, f"{prefix}{name}."))
         else:
             flat[f"{prefix}{name}"] = value

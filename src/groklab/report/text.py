@@ -99,14 +99,15 @@ def cell_table(
 def run_table(runs: Sequence[Run]) -> TextTable:
     keys = [*varying_keys(runs), "seed"]
     milestones = ["t_mem", "t_gen", "w_gen"]
+    described = [(list(map(cell_settings(run).get, keys)), run) for run in runs]
     rows = [
         [
             run.id[:SHORT_ID],
-            *(text_of(cell_settings(run).get(key)) for key in keys),
+            *map(text_of, values),
             status_text(run),
             *(quantity_text(name, getattr(run, name)) for name in milestones),
         ]
-        for run in sorted(runs, key=lambda run: sort_key(map(cell_settings(run).get, keys)))
+        for values, run in sorted(described, key=lambda pair: sort_key(pair[0]))
     ]
     return TextTable(["id", *map(short_key, keys), "status", *milestones], rows)
 

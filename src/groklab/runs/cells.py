@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from groklab.config.keys import KEYS, OPTIONS, SEED_KEYS, THRESHOLD_KEYS, Settings
@@ -28,16 +29,14 @@ def cell_settings(run: Run) -> Settings:
         stated = [k for k in run._settings if k in KEYS and k not in (*SEED_KEYS, *THRESHOLD_KEYS)]
         mark = "yes" if stated else run.provenance["source"]
     marks = {IMPORTED: mark, "time_unit": run.time_unit}
-    return marks | run._settings | {key: run._setting(key) for key in OPTIONS}
+    return marks | run._settings | OPTIONS | run._settings  # its own keys first, in their order
 
 
 def varying_keys(runs: Sequence[Run]) -> list[str]:
     """The keys, seeds aside, that take more than one value."""
-    values: dict[str, set[Any]] = defaultdict(set)
-    for run in runs:
-        for key, value in cell_settings(run).items():
-            values[key].add(value)
-    varying = [key for key, seen in values.items() if len(seen) > 1 and key not in SEED_KEYS]
+    seen = dict.fromkeys(chain.from_iterable(cell_settings(run).items() for run in runs))
+    counts = Counter(key for key, _ in seen)
+    varying = [key for key, count in counts.items() if count > 1 and key not in SEED_KEYS]
     # These follow from another key, and would only widen the tables.
     for key, leader in FOLLOWING_KEYS.items():
         pairs = (

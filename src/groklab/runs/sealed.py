@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from groklab.errors import GroklabError
 from groklab.files import require_format, write_atomically
 
@@ -26,8 +28,9 @@ def write_sealed(path: Path, version: int, lines: Sequence[bytes]) -> None:
 def read_sealed(path: Path, known_version: int) -> list[bytes]:
     """The lines, checked but not parsed: a listing has no use for the long one with the trace."""
     try:
-        first, *lines = path.read_bytes().splitlines()
-        seal = json.loads(first)
+        with path.open("rb", buffering=2**16) as file:
+            first, *lines = (line.rstrip(b"\r\n") for line in file)
+        seal = from_json(first)
         require_format(path, seal["format"], known_version)
         if seal["sha256"] == checksum(lines):
             return lines

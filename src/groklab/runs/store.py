@@ -2,10 +2,13 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+
+from pydantic_core import from_json
 
 from groklab.config.overrides import Override
 from groklab.config.schema import MAX_STEPS, Config
@@ -27,8 +30,8 @@ _RUN_FILE = re.compile(r"[0-9a-f]{64}\.jsonl")
 log = logging.getLogger(__name__)
 
 
-def _read_trace(path: Path) -> Trace:
-    return trace_from_json(json.loads(read_sealed(path, FORMAT)[1]))
+def _read_trace(path: str) -> Trace:
+    return trace_from_json(json.loads(read_sealed(Path(path), FORMAT)[1]))
 
 
 def _trace_line(trace: Trace) -> bytes:
@@ -43,9 +46,9 @@ def _table_path(store: Path, name: str) -> Path:
 
 def read_run(path: Path) -> Run:
     try:
-        record = json.loads(read_sealed(path, FORMAT)[0])
+        record = from_json(read_sealed(path, FORMAT)[0])  # its keys are shared between runs
         known = {name: record[name] for name in RUN_FIELDS if name in record}  # later ones may add
-        run = Run(**known, _load_trace=partial(_read_trace, path.absolute()))
+        run = Run(**known, _load_trace=partial(_read_trace, os.path.abspath(path)))  # noqa: PTH100
     except (ValueError, TypeError, IndexError) as error:
         raise GroklabError(f"{path} cannot be read as a run: {error}.") from error
     if table := run.config.get("task", {}).get("table"):
@@ -92,7 +95,9 @@ class Store:
         return f"Store({str(self.path)!r})"
 
     def _files(self) -> list[Path]:
-        return sorted(path for path in self.path.glob("*.jsonl") if _RUN_FILE.fullmatch(path.name))
+        """Names are sorted as text, which is far faster than sorting Paths."""
+        names = os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208
+        return [self.path / name for name in sorted(filter(_RUN_FILE.fullmatch, names))]
 
     def _readable_runs(self) -> Iterator[Run]:
         for path in self._files():

@@ -1,6 +1,5 @@
 """Slices on a Dask cluster. Configs and state travel with them, so no file system is shared."""
 
-import asyncio
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -79,7 +78,7 @@ class DaskPool:
             outcome.set_exception(WorkerDiedError("It killed several Dask workers in a row."))
         except (TrainingError, WorkerDiedError, InputError) as error:
             outcome.set_exception(error)
-        except (Exception, asyncio.CancelledError) as error:
+        except BaseException as error:  # a cancelled task raises no Exception
             outcome.set_exception(_failure(error))
 
     def _threads(self) -> int:

@@ -6,6 +6,7 @@ its pipe closes, so killing either side damages nothing and leaves nothing behin
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import subprocess
@@ -151,8 +152,12 @@ def serve() -> None:
             os._exit(0)
 
     threading.Thread(target=read_until_closed, daemon=True).start()
+    gc.disable()  # importing JAX makes many objects and no garbage
     from groklab.engine.batch import advance_together
     from groklab.engine.kernels import use_threads
+
+    gc.freeze()
+    gc.enable()
 
     while True:
         reply: list[Checkpoint] | str
