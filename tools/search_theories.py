@@ -19,7 +19,7 @@ from scipy.special import expit
 from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import Folder
 from groklab.theories.candidates import cycle3_terms
-from groklab.theories.cases import cases_of, with_families_merged
+from groklab.theories.cases import Case, cases_of, with_families_merged
 from groklab.theories.fitting import fit_theory, price_of, usable
 from groklab.theories.reading import read_cases
 from groklab.theories.registry import find_theory
@@ -28,7 +28,7 @@ from groklab.theories.theory import Theory
 
 STUDIES = ("clock-1", "clock-2", "clock-corpus")
 FOLDS = 6
-MIN_GAIN = 0.004  # as a share of the loss
+MIN_GAIN = 0.003  # as a share of the loss
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,15 @@ def errors_left_out(data: Data, choose: Callable[[Data], list[str]]) -> np.ndarr
     return errors[data.generated]
 
 
-def load(part: str) -> Data:
+def corpus() -> tuple[list[Case], set[str]]:
+    """Every fitting case, and the ids of those from clock-corpus."""
     runs = {s: gather_evidence(Folder(Path("studies", s))).sound_runs() for s in STUDIES}
-    cases = with_families_merged(cases_of(r for study in runs.values() for r in study.values()))
+    cases = cases_of(run for study in runs.values() for run in study.values())
+    return with_families_merged(cases), set(runs["clock-corpus"])
+
+
+def load(part: str) -> Data:
+    cases, generated = corpus()
     tier = "config" if part == "chance" else part
     terms = getattr(cycle3_terms, f"{tier}_terms")
     theory = Theory(name=part, formula="", source="", terms=terms, constants={}, tier=tier)
@@ -108,7 +114,8 @@ def load(part: str) -> Data:
         theory = replace(theory, pilot=cycle3_terms.small_and_hasty, priced_by=law, cost_share=0.1)
         price = price_of(theory, {"pricing": vars(fit_theory(law, read_cases(law, cases)))})
         study = Folder(Path("studies/clock-3"))
-        pool = cases_of(study.store.get(c.id) for c in study.protocol.fitting_configs())
+        trained = gather_evidence(study).sound_runs()
+        pool = cases_of(trained[config.id] for config in study.protocol.fitting_configs())
     readings = usable(read_cases(theory, cases, pool, price))
     readings = [r for r in readings if part == "chance" or r.case.run.t_gen]
     steps = np.array([reading.case.run.t_gen or 0 for reading in readings])
@@ -116,7 +123,7 @@ def load(part: str) -> Data:
         pd.DataFrame([reading.terms for reading in readings], dtype=float),
         steps > 0 if part == "chance" else np.log10(steps),
         np.array([reading.case.family for reading in readings]),
-        np.array([reading.case.run.id in runs["clock-corpus"] for reading in readings]),
+        np.array([reading.case.run.id in generated for reading in readings]),
     )
 
 

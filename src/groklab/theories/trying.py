@@ -8,11 +8,11 @@ from groklab.config.schema import Config
 from groklab.errors import Refusal
 from groklab.runs.run import Run
 from groklab.theories.cases import GEN_THRESHOLD, Case, cases_of
-from groklab.theories.fitting import price_of
+from groklab.theories.fitting import Fit, price_of
 from groklab.theories.inputs import Inputs
 from groklab.theories.pilots import PilotPool, planned_pilot, seen_until
 from groklab.theories.predicting import FittedTheory, Prediction
-from groklab.theories.reading import probe_of
+from groklab.theories.reading import probe_of, terms_of
 
 Train = Callable[[Config], Run]
 
@@ -51,4 +51,9 @@ def predict_from_pilot(
         return fitted._refusal(str(refusal))
     pilot: Case = cases_of([train(plan)])[0]
     found = fitted._answer(replace(inputs, pilots=(seen_until(pilot, plan.train.steps),)), config)
+    base = theory.priced_by
+    if base and base.chance and not (theory.chance or found.refused):  # the config's chance stands
+        odds = Fit(**fitted.summary["pricing"])
+        chance = odds.chance(base, terms_of(base, inputs), inputs, config.train.steps)
+        found = replace(found, probability=round(chance, 3))
     return replace(found, trained=[pilot.run.id])

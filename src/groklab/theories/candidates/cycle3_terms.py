@@ -26,6 +26,11 @@ def gap(inputs: Inputs) -> float:
     return left**2 / (left**2 + HALF_GAP**2)
 
 
+def _with_gap(terms: dict[str, float], inputs: Inputs) -> dict[str, float]:
+    size = gap(inputs)
+    return terms | {f"gap·{name}": size * value for name, value in terms.items()}
+
+
 def config_terms(inputs: Inputs) -> dict[str, float]:
     require_clock(inputs)
     config, task, found = inputs.config, inputs.task, inputs.structure
@@ -50,31 +55,30 @@ def config_terms(inputs: Inputs) -> dict[str, float]:
         "slow_beta2": float(config["optimizer.beta2"] > 0.99),
         "batches": 0 if batch == "full" else max(_decades(inputs.training_rows / batch), 0),
     }
-    size = gap(inputs)
-    return {"log_A": 1, "gap": size, **terms, **{f"gap·{k}": size * v for k, v in terms.items()}}
+    return {"log_A": 1, "gap": gap(inputs)} | _with_gap(terms, inputs)
 
 
 def probe_terms(inputs: Inputs) -> dict[str, float]:
     """Those of the config, and what the trace shows at the window's end and half of it."""
     trace = inputs.probe
     assert trace
-    half = len(trace["step"]) // 2
-    errors = [log10(1.02 - accuracy) for accuracy in trace["test_acc"]]
-    chance = log10(trace["test_loss"][0])
-    return config_terms(inputs) | {
+    losses = np.log10(np.add(trace["test_loss"], 0.01))
+    errors = np.log10(np.subtract(1.02, trace["test_acc"]))
+    half = len(losses) // 2
+    terms = {
         "test_acc": trace["test_acc"][-1],
         "test_error": errors[-1],
         "test_error_fall": errors[half] - errors[-1],
-        "test_loss": log10(trace["test_loss"][-1] + 0.01) - chance,
-        "test_loss_fall": log10(
-            (trace["test_loss"][half] + 0.01) / (trace["test_loss"][-1] + 0.01)
-        ),
+        "test_loss": losses[-1] - losses[0],
+        "test_loss_fall": losses[half] - losses[-1],
+        "test_loss_from_peak": losses.max() - losses[-1],
         "train_acc": trace["train_acc"][-1],
-        "train_loss": log10(trace["train_loss"][-1] + 1e-4) - chance,
+        "train_loss": log10(trace["train_loss"][-1] + 1e-4) - losses[0],
         "unfitted": float(np.mean(np.less(trace["train_acc"], 0.99))),
         "norm": log10(trace["weight_norm"][-1] / trace["weight_norm"][0]),
         "norm_fall": log10(trace["weight_norm"][half] / trace["weight_norm"][-1]),
     }
+    return config_terms(inputs) | _with_gap(terms, inputs)
 
 
 def small_and_hasty(inputs: Inputs) -> dict[str, float]:
@@ -113,4 +117,4 @@ def pilot_terms(inputs: Inputs) -> dict[str, float]:
         "pilot_shortfall": max(0.95 - accuracy.max(), 0),
         "pilot_error": log10(1.02 - min(accuracy.max(), 0.95)),
     }
-    return config_terms(inputs) | terms | {f"gap·{k}": gap(inputs) * v for k, v in terms.items()}
+    return config_terms(inputs) | _with_gap(terms, inputs)

@@ -1,0 +1,30 @@
+"""Prints the fitting pilots of studies/clock-3: `python -m tools.write_pilots`."""
+
+from groklab.config.keys import flatten
+from groklab.config.schema import Config
+from groklab.theories.fitting import fit_theory, price_of
+from groklab.theories.pilots import planned_pilot
+from groklab.theories.reading import read_cases
+from groklab.theories.registry import find_theory
+from tools.search_theories import corpus
+from tools.write_corpus import group
+
+MARGIN = 1.2  # the freeze prices each pilot again, and needs it to be at least that long
+DEFAULTS = flatten(Config().resolved())
+
+
+def main() -> None:
+    cases, generated = corpus()
+    law, theory = find_theory("cycle3-law"), find_theory("cycle3-pilot")
+    price = price_of(theory, {"pricing": vars(fit_theory(law, read_cases(law, cases)))})
+    runs = []
+    for case in (case for case in cases if case.run.t_gen and case.run.id in generated):
+        settings = flatten(planned_pilot(theory, case.inputs, price).resolved())
+        settings["train.steps"] = round(MARGIN * settings["train.steps"]) + 1
+        runs.append({key: value for key, value in settings.items() if value != DEFAULTS.get(key)})
+    runs.sort(key=lambda run: str(sorted(item for item in run.items() if "task." in item[0])))
+    print(group("fitting_pilots", runs).replace("\n", "\npilots = true\n", 1), end="")
+
+
+if __name__ == "__main__":
+    main()
