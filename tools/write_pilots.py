@@ -9,7 +9,7 @@ from groklab.theories.registry import find_theory
 from tools.search_theories import corpus
 from tools.write_corpus import group
 
-MARGIN = 1.2  # the freeze prices each pilot again, and needs it to be at least that long
+MARGIN = 1.5  # the law may change until the freeze, which needs each pilot as long as it plans
 DEFAULTS = flatten(Config().resolved())
 
 

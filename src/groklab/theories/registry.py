@@ -10,6 +10,7 @@ from groklab.files import digest
 from groklab.runs.trace import TRACE_KEYS
 from groklab.theories.candidates import (
     baselines,
+    cycle3,
     empirical,
     kramers,
     law,
@@ -21,7 +22,7 @@ from groklab.theories.candidates import (
 from groklab.theories.inputs import Inputs, PilotRun
 from groklab.theories.theory import PROBE_SPACING, Theory
 
-_MODULES = (baselines, law, repairs, empirical, rivals, kramers, norms, probes)
+_MODULES = (baselines, law, repairs, empirical, rivals, kramers, norms, probes, cycle3)
 BUILT_IN: dict[str, Theory] = {
     theory.name: theory for module in _MODULES for theory in module.THEORIES
 }
