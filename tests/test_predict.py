@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -5,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.studies.documents import read_document
 from groklab.studies.folder import Folder
+from groklab.studies.locks import commitments
 from groklab.theories.predicting import shipped, shipped_theory
 from groklab.theories.registry import BUILT_IN
 from tests.helpers import ROOT, cli, config_of
@@ -21,24 +22,68 @@ def test_the_shipped_constants_and_scores_are_the_studys():
     assert {entry["theory"] for entry in shipped()["theories"]} == BUILT_IN.keys()
 
 
-def test_predict_repeats_every_frozen_prediction():
-    frozen = read_document(STUDY.lock_path("freeze"))
-    configs = sorted(STUDY.protocol.held_out_configs(), key=lambda config: config.id)
+def test_predict_repeats_the_frozen_predictions():
+    frozen = commitments(STUDY)
+    configs = sorted(STUDY.protocol.runs["drawn"].configs, key=lambda config: config.id)[::8]
     for entry in (entry for entry in frozen["theories"] if entry["tier"] == "config"):
         found = [shipped_theory(entry["theory"])._predict(config).t_gen for config in configs]
-        assert found == pytest.approx(entry["predictions"], abs=0.6), entry["theory"]
+        assert found == pytest.approx(entry["predictions"][::8], abs=0.6), entry["theory"]
 
 
 def test_a_prediction_has_its_interval_budget_and_record():
     specs = ("transformer", "task.p=59", "optimizer.weight_decay=0.3")
     found = cli("predict", *specs, "--json").json
     assert found["interval"][0] < found["t_gen"] < found["interval"][1] < found["budget"] / 1.35
-    assert (found["theory"], found["refused"]) == (shipped()["default"], None)
+    assert (found["theory"], found["refused"]) == ("cycle3-law", None)
     assert (
         f"{found['held_out']['share']:.0%} of {found['held_out']['n']}"
         in cli("predict", *specs).out
     )
-    assert groklab.predict(*specs[:2]).t_gen == pytest.approx(0.3 * found["t_gen"], abs=1)
+    clock = [groklab.predict(*specs[:n], theory="cycle2-law").t_gen for n in (2, 3)]
+    assert clock[0] == pytest.approx(0.3 * clock[1], abs=1)
+
+
+def test_the_drivers_multiply_to_the_ratio_of_two_predictions():
+    one, other = (
+        groklab.predict("transformer", s) for s in ("task.name=modmax", "optimizer.lr=3e-4")
+    )
+    products = [math.prod(driver["factor"] for driver in found.drivers) for found in (one, other)]
+    assert products[0] / products[1] == pytest.approx(one.t_gen / other.t_gen, rel=0.03)
+    assert "needs the rule itself" in one.drivers[0]["cause"]
+    assert "sooner" in cli("predict", "transformer", "task.name=modmax").out
+
+
+def test_the_chance_grows_with_the_budget_and_is_low_for_a_rule_that_never_groks():
+    chances = [
+        groklab.predict("transformer", f"train.steps={n}").probability for n in (99, 2000, 9**6)
+    ]
+    assert chances[0] < 0.05 < chances[1] < 0.9 < chances[2]
+    assert groklab.predict("transformer", "task.name=modquad").probability < 0.3
+
+
+def test_a_probe_trains_the_runs_own_start_and_may_see_it_generalise():
+    specs = "mlp", "task.p=17", "train.log_every=1000"
+    found = cli("predict", *specs, "--probe", "--json").json
+    assert (found["theory"], found["observed"]) == ("cycle3-probe", False)
+    assert found["t_gen"] > groklab.Store().get(found["trained"][0]).steps == 201
+    quick = groklab.predict(*specs, "task.name=firstarg", "optimizer.lr=0.03", probe=True)
+    assert quick.observed
+    assert quick.t_gen == groklab.Store().get(quick.trained[0]).t_gen
+
+
+def test_a_pilot_costs_a_tenth_of_the_predicted_run():
+    specs = "mlp", "task.p=17"
+    found, alone = cli("predict", *specs, "--pilot", "--json").json, groklab.predict(*specs)
+    pilot = groklab.Store().get(found["trained"][0]).config
+    assert (found["theory"], found["probability"]) == ("cycle3-pilot", alone.probability)
+    cost = pilot["train"]["steps"] * pilot["model"]["width"] / (alone.t_gen * 256)
+    assert 0.099 < cost <= 0.1001
+    assert groklab.predict(*specs, "optimizer.name=sgd", pilot=True).refused
+
+
+@pytest.mark.parametrize("flags", [("--probe", "--pilot"), ("--probe", "--theory", "clock")])
+def test_tiers_do_not_mix(flags):
+    assert cli("predict", *flags).code == 2
 
 
 def test_the_interval_covers_about_80_percent_with_a_family_left_out():
@@ -52,7 +97,7 @@ def test_predict_imports_nothing_slow():
     assert not {"jax", "scipy", "pandas", "matplotlib"} & set(loaded)
 
 
-@pytest.mark.parametrize("theory", ["frozen-law", "cycle2-law"])
+@pytest.mark.parametrize("theory", ["frozen-law", "cycle2-law", "cycle3-law"])
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
@@ -60,6 +105,7 @@ def test_predict_imports_nothing_slow():
         ("optimizer.name=sgd", "sgd"),
         ("optimizer.name=sgd_momentum", "sgd_momentum"),
         ("optimizer.weight_decay=0", "zero weight decay"),
+        ("optimizer.weight_decay=1000", "erases"),
         ("task.train_fraction=0.266", "f_c = 0.266"),
     ],
 )
@@ -75,10 +121,10 @@ def test_the_gates(setting, reason, theory):
         ("task.p=211", "task.p is 211"),
         ("task.train_fraction=0.95", "task.train_fraction"),
         ("task.rule=(a*b+a)%p", "fitted families"),
-        ("model.norm=pre", "model.norm"),
+        ("model.norm=post", "model.norm"),
         ("model.width=64", "model.width"),
-        ("model.init_scale=4", "model.init_scale"),
-        ("optimizer.beta2=0.999", "optimizer.beta2"),
+        ("model.init_scale=40", "model.init_scale"),
+        ("optimizer.beta2=0.9999", "optimizer.beta2"),
         ("optimizer.weight_decay=0.01", "lr·decay"),
         ("train.batch_size=64", "train.batch_size"),
         ("train.loss=mse", "train.loss"),

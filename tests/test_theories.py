@@ -17,7 +17,7 @@ from groklab.theories.cases import cases_of
 from groklab.theories.fitting import fit_theory
 from groklab.theories.inputs import Inputs
 from groklab.theories.noise import PUBLISHED_NOISE
-from groklab.theories.pilots import PilotPool
+from groklab.theories.pilots import PilotPool, planned_pilot
 from groklab.theories.reading import inputs_for, read_cases
 from groklab.theories.registry import BUILT_IN
 from groklab.theories.scoring import Answer, answer, main_rung, score
@@ -44,8 +44,9 @@ def test_there_are_twenty_theories_with_distinct_formulas():
     assert len(BUILT_IN["empirical"].constants) == 26
 
 
-@pytest.mark.parametrize("theory", BUILT_IN.values(), ids=BUILT_IN)
-def test_the_contract(theory, corpus):
+@pytest.mark.parametrize("name", [name for name, theory in BUILT_IN.items() if not theory.pilot])
+def test_the_contract(name, corpus):
+    theory = BUILT_IN[name]
     assert all((theory.formula, theory.source))
     readings = read_cases(theory, corpus)
     fit = fit_theory(theory, readings)
@@ -155,6 +156,44 @@ def test_pilots_come_from_other_cells_and_do_not_depend_on_the_answer(corpus):
     assert [id(p.inputs) for p in inputs_for(theory, slower, PilotPool(corpus)).pilots] == [
         id(p.inputs) for p in pilots
     ]
+
+
+def test_a_planned_pilot_is_seen_only_as_far_as_its_allowance():
+    theory = BUILT_IN["cycle3-pilot"]
+    (case,) = cases_of([run_generalising_at(config_of("transformer"), 5000)])
+
+    def seen(price, budget):
+        plan = planned_pilot(theory, case.inputs, lambda _: price)
+        settings = flatten(plan.resolved()) | {"train.steps": budget}
+        pool = PilotPool(cases_of([run_generalising_at(config_of(settings), 300)]))
+        inputs = inputs_for(theory, case, pool, lambda _: price)
+        return inputs and (inputs.pilots[0].t_gen, inputs.pilots[0].inputs.probe["step"][-1])
+
+    assert seen(price=100, budget=1000) == (None, 125)  # its model is 14 times smaller
+    assert seen(price=250, budget=1000) == (300, 325)
+    assert seen(price=1000, budget=1000) is None  # though it generalised within its budget
+
+
+def test_families_in_disguise_are_left_out_together():
+    names = ["modadd", "modadd", "modhalf", "modsub", "modmax", "modmin"]
+    configs = [config_of(f"task.name={name}", f"seed={i}") for i, name in enumerate(names)]
+    runs = [run_generalising_at(config, 1000) for config in configs]
+    rows = groklab.fit_theory("constant", runs).summary["leave_one_family_out"]["families"]
+    assert {row["family"]: row["n"] for row in rows} == {"modadd": 3, "modmax": 2, "modsub": 1}
+
+
+@pytest.mark.parametrize(
+    ("terms", "named"),
+    [
+        (3.0, "dict of numbers"),
+        ({"A": "x"}, "dict of numbers"),
+        ({}, "no A"),
+        ({"A": 1, "b": 2}, "term b"),
+    ],
+)
+def test_a_mistake_in_a_users_terms_is_named(terms, named):
+    with pytest.raises(groklab.InputError, match=named):
+        fitted(own_theory(lambda _: terms, {"A": 0}), [run_generalising_at(config_of(), 900)])
 
 
 # The fitter

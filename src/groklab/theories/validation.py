@@ -56,24 +56,22 @@ def leave_out(
     return answers
 
 
-def _interval(families: Iterable[Sequence[float]]) -> list[float] | None:
-    """Dex to add to a prediction for an 80% interval. Every family weighs the same."""
-    errors = [family for family in families if family]
-    if not errors:
+def _interval(families: Iterable[Sequence[Answered]]) -> list[float] | None:
+    """Dex to add to a prediction for an 80% interval, as if every family had as many runs."""
+    weighted = [(error, 1 / len(family)) for family in families for error in errors_of(family)]
+    if not weighted:
         return None
-    weights = np.concatenate([np.full(len(family), 1 / len(family)) for family in errors])
-    low, high = np.quantile(
-        -np.concatenate(errors), [0.1, 0.9], weights=weights, method="inverted_cdf"
-    )
+    errors, weights = np.transpose(weighted)
+    low, high = np.quantile(-errors, [0.1, 0.9], weights=weights, method="inverted_cdf")
     return [round(min(float(low), 0), 4), round(max(float(high), 0), 4)]
 
 
-def _covered(errors: dict[str, list[float]]) -> dict[str, list[bool]]:
+def _covered(families: dict[str, list[Answered]]) -> dict[str, list[bool]]:
     """Whether each run lies in the interval that the other families' errors give."""
     covered = {}
-    for name, own in errors.items():
-        if interval := _interval(theirs for other, theirs in errors.items() if other != name):
-            covered[name] = [interval[0] <= -error <= interval[1] for error in own]
+    for name, own in families.items():
+        if interval := _interval(theirs for other, theirs in families.items() if other != name):
+            covered[name] = [interval[0] <= -error <= interval[1] for error in errors_of(own)]
     return covered
 
 
@@ -108,8 +106,8 @@ def _evaluate(theory: Theory, cases: Sequence[Case], pilots: Sequence[Case]) -> 
     by_family = leave_out(theory, readings, family_of)
     # A family with most of the runs takes the fit's support with it when left out.
     dominant = [name for name, n in Counter(map(family_of, cases)).items() if n > len(cases) / 2]
-    errors = {name: errors_of(group) for name, group in grouped(by_family, family_of).items()}
-    covered = _covered(errors)
+    families = grouped(by_family, family_of)
+    covered = _covered(families)
     axes = {
         axis: share(leave_out(theory, readings, level), MAIN_TOLERANCE, "generalised")
         for axis, level in AXES.items()
@@ -126,7 +124,7 @@ def _evaluate(theory: Theory, cases: Sequence[Case], pilots: Sequence[Case]) -> 
         )
         | {"without": dominant, "with_all": share(by_family, MAIN_TOLERANCE, "generalised")},
         "leave_one_axis_out": axes,
-        "interval": _interval(errors.values()),
+        "interval": _interval(families.values()),
         "interval_coverage": _mean(
             [c for name in covered if name not in dominant for c in covered[name]]
         ),

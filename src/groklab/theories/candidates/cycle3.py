@@ -4,53 +4,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from groklab.theories.candidates import cycle3_terms
 from groklab.theories.inputs import Inputs
-from groklab.theories.theory import Terms, Theory, require_enough_data
+from groklab.theories.theory import Constants, Terms, Theory, linear, require_enough_data
 
-_CLOCK = ("log_A", "gap", "lr", "decay", "gap·lr", "gap·decay")
+_CLOCK = "log_A gap lr decay gap·lr gap·decay"
 _LAW = (
-    *_CLOCK,
-    "mirror",
-    "gap·fraction",
-    "width",
-    "gap·width",
-    "large_init",
-    "gap·large_init",
-    "gap·rows",
+    f"{_CLOCK} mirror gap·likeness gap·channels gap·fraction width batches "
+    "large_init gap·large_init"
 )
 _PROBE = (
-    *_CLOCK,
-    "test_loss_fall",
-    "gap·mirror",
-    "gap·fraction",
-    "rows",
-    "fraction",
-    "gap·slow_beta2",
-    "gap·train_acc",
-    "test_error_fall",
-    "unfitted",
+    f"{_CLOCK} test_loss_fall gap·test_loss_fall norm_fall gap·mirror fraction gap·fraction rows "
+    "gap·slow_beta2 gap·width"
 )
-_PILOT = (*_LAW, "pilot_to_90")
+_PILOT = f"{_CLOCK} pilot_to_90"
 _CHANCE = (
-    "log_A",
-    "gap",
-    "gap·group_likeness",
-    "channels",
-    "inferred",
-    "rows_per_unknown",
-    "mirror",
-    "width",
-    "gap·batches",
-    "gap·decay",
-    "lr",
-    "gap·rows",
-    "gap·channels",
-    "gap·voted",
-    "gap·fraction",
-    "exact_symmetry",
-    "gap·symmetry",
+    "log_A gap gap·group_likeness channels gap·channels inferred gap·voted rows_per_unknown "
+    "gap·rows mirror rank_exponent width gap·batches lr gap·decay"
 )
+WINDOW = 200
 
 _CAUSES = {
     "how much of the test set needs the rule itself": ("gap",),
@@ -74,9 +48,15 @@ def _chosen(candidates: Callable[[Inputs], Terms], names: Sequence[str], inputs:
     return {name: terms[name] for name in names}
 
 
+def _past_the_window(terms: Terms, constants: Constants) -> Any:
+    """A run that is asked about has not generalised yet."""
+    return np.maximum(linear(terms, constants), np.log10(1.25 * WINDOW))
+
+
 def _theory(
-    name: str, candidates: Callable[[Inputs], Terms], timing: Sequence[str], **options: Any
+    name: str, candidates: Callable[[Inputs], Terms], chosen: str, odds: str = "", **options: Any
 ) -> Theory:
+    timing, chance = chosen.split(), tuple(odds.split())
     drivers = {
         cause: [term for term in timing if term.removeprefix("gap·").startswith(starts)]
         for cause, starts in _CAUSES.items()
@@ -85,19 +65,26 @@ def _theory(
         name=name,
         formula=f"log10 t = log_A + a constant times each of {', '.join(timing[1:])}",
         source="groklab's third cycle.",
-        terms=partial(_chosen, candidates, (*timing, *options.get("chance", ()))),
-        constants=dict.fromkeys(timing, 0),
+        terms=partial(_chosen, candidates, (*timing, *chance)),
+        constants=dict.fromkeys(timing, 0) | {"log_A": 3},
+        chance=chance,
         balance_families=True,
         drivers={cause: terms for cause, terms in drivers.items() if terms},
         **options,
     )
 
 
-LAW = _theory("cycle3-law", cycle3_terms.config_terms, _LAW, chance=_CHANCE)
+LAW = _theory("cycle3-law", cycle3_terms.config_terms, _LAW, _CHANCE)
 THEORIES = [
     LAW,
     _theory(
-        "cycle3-probe", cycle3_terms.probe_terms, _PROBE, chance=_CHANCE, tier="probe", window=200
+        "cycle3-probe",
+        cycle3_terms.probe_terms,
+        _PROBE,
+        f"{_CHANCE} test_acc test_loss_fall",
+        tier="probe",
+        window=WINDOW,
+        law=_past_the_window,
     ),
     _theory(
         "cycle3-pilot",

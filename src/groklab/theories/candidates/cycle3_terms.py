@@ -10,7 +10,7 @@ import numpy as np
 from groklab.theories.inputs import Inputs
 from groklab.theories.theory import require_clock
 
-HALF_GAP = 0.1  # t_gen forgives 5% of the test rows, so the gap opens at about twice that
+HALF_GAP = 0.07  # t_gen forgives 5% of the test rows, so the gap opens just past that
 MAX_GAIN = 1.0  # decades by which a size or a scale may count, so that no extrapolation runs away
 
 
