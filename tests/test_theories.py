@@ -170,7 +170,7 @@ def test_a_planned_pilot_is_seen_only_as_far_as_its_allowance():
         return inputs and (inputs.pilots[0].t_gen, inputs.pilots[0].inputs.probe["step"][-1])
 
     assert seen(price=100, budget=1000) == (None, 125)  # its model is 14 times smaller
-    assert seen(price=250, budget=1000) == (300, 325)
+    assert seen(price=250, budget=1000) == (300, 350)
     assert seen(price=1000, budget=1000) is None  # though it generalised within its budget
 
 

@@ -19,7 +19,10 @@ _PROBE = (
     f"{_CLOCK} test_loss_fall gap·test_loss_fall norm_fall gap·mirror fraction gap·fraction rows "
     "gap·slow_beta2 gap·width"
 )
-_PILOT = f"{_CLOCK} pilot_to_90"
+_PILOT = (
+    f"{_CLOCK} pilot_to_90 gap·pilot_to_90 pilot_error pilot_shortfall mirror gap·mirror "
+    "gap·copied channels gap·fraction width gap·mlp layer_norm"
+)
 _CHANCE = (
     "log_A gap gap·group_likeness channels gap·channels inferred gap·voted rows_per_unknown "
     "gap·rows mirror rank_exponent width gap·batches lr gap·decay"
