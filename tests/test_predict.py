@@ -59,6 +59,7 @@ def test_the_chance_grows_with_the_budget_and_is_low_for_a_rule_that_never_groks
     ]
     assert chances[0] < 0.05 < chances[1] < 0.9 < chances[2]
     assert groklab.predict("transformer", "task.name=modquad").probability < 0.3
+    assert cli("predict", "transformer", "task.name=modquad").out.startswith("This run is unlikely")
 
 
 def test_a_probe_trains_the_runs_own_start_and_may_see_it_generalise():

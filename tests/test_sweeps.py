@@ -182,6 +182,7 @@ def test_no_state_is_kept_of_a_run_that_stopped_by_itself():
     specs = "task.name=firstarg", "task.p=7", "optimizer.lr=0.03"
     assert groklab.train(*specs, "train.steps=2").t_gen is None
     assert len(list(Path("runs/checkpoints").iterdir())) == 1
+    assert "1 run(s) continued" in cli("train", *specs, "train.steps=2000").err
     assert groklab.train(*specs, "train.steps=2000")._columns == advance(config_of(*specs)).trace
     assert not list(Path("runs/checkpoints").iterdir())
 

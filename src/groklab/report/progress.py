@@ -35,12 +35,16 @@ def progress_display(enabled: bool = True) -> Iterator[Observer]:
     bar = rich.progress.Progress(*columns, console=console, transient=True)
     task = bar.add_task("")
     last_line: float | None = None
+    told = False
 
     def show(progress: Progress) -> None:
-        nonlocal last_line
+        nonlocal last_line, told
         if last_line is None:
             console.print(f"Training {progress.total:,} run(s) on {progress.hardware}.")
             last_line = time.monotonic()
+        if progress.done == progress.total and progress.continued and not told:
+            console.print(f"{progress.continued:,} run(s) continued from an earlier state.")
+            told = True
         if live:
             bar.start()
             bar.update(task, total=progress.total, completed=progress.done)

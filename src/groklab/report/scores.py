@@ -12,6 +12,7 @@ from groklab.theories.validation import headline
 Record = dict[str, Any]
 
 WITHIN = f"within ±{MAIN_TOLERANCE:.2f} dex (a factor of two)"
+UNLIKELY = 0.2
 SLIGHT = 1.1  # a driver that moves t_gen by less is not printed
 
 
@@ -22,7 +23,7 @@ def share_text(value: float | None, interval: Sequence[float] | None = None) -> 
 
 
 def _factor_text(factor: float) -> str:
-    return f"{max(factor, 1 / factor):5.1f}× {'later ' if factor > 1 else 'sooner'}"
+    return f"{max(factor, 1 / factor):5.3g}× {'later ' if factor > 1 else 'sooner'}"
 
 
 def prediction_text(prediction: Prediction) -> str:
@@ -40,6 +41,8 @@ def prediction_text(prediction: Prediction) -> str:
     if prediction.probability is not None:
         chance = min(max(prediction.probability, 0.01), 0.99)
         lines += [f"Chance of generalising within {prediction.steps:,} steps: {chance:.0%}"]
+        if prediction.probability < UNLIKELY:
+            lines = ["This run is unlikely to generalise within its budget.", *lines]
     if shown := [d for d in prediction.drivers if not 1 / SLIGHT < d["factor"] < SLIGHT]:
         lines += ["Against a typical fitted run:"]
         lines += [f"  {_factor_text(d['factor'])}  {d['cause']}" for d in shown]

@@ -15,6 +15,7 @@ class Progress:
     hardware: str = ""  # completes "Training 3 runs on ..."
     cost_waiting: float = 0.0  # in any unit: only its ratio to the started runs' cost counts
     done: int = 0
+    continued: int = 0  # from a checkpoint, or from the end of a smaller budget
     latest: Run | None = None
     active: Sequence[tuple[Config, Checkpoint]] = field(default_factory=list)
     _steps_done: int = 0

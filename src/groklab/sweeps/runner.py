@@ -151,6 +151,7 @@ class _Sweep:
             return []
         job.at = starting_point(job.config, self.store, extend=not self._lock_of(job))
         job.saved = time.monotonic()
+        self.progress.continued += job.at is not None
         return [job]
 
     def _handle(self, lane: _Lane, future: Future[list[Checkpoint]]) -> None:

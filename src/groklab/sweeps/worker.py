@@ -9,6 +9,7 @@ import contextlib
 import gc
 import os
 import pickle
+import platform
 import subprocess
 import sys
 import threading
@@ -67,8 +68,8 @@ def check_device(device: Device) -> None:
     env = os.environ | ENVIRONMENTS[device]
     if device != "cpu" and subprocess.run(probe, env=env, capture_output=True).returncode:
         raise InputError(
-            "device=gpu, but JAX finds no CUDA GPU here. On a machine that has one, "
-            "install groklab with its cuda extra."
+            f"device=gpu, but JAX finds no CUDA GPU on {platform.node()}. On a machine that has "
+            "one, install groklab with its cuda extra."
         )
 
 

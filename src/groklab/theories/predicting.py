@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from groklab.config.keys import flatten
-from groklab.config.schema import Config
+from groklab.config.schema import MAX_STEPS, Config
 from groklab.engine.schedule import stop_after
 from groklab.errors import InputError, Refusal
 from groklab.theories.domain import Domain, departures
@@ -140,9 +140,9 @@ def _drivers(theory: Theory, fit: Fit, terms: Terms) -> list[dict[str, Any]]:
 
 
 def _round_up(steps: int) -> int:
-    """To two significant digits."""
+    """To two significant digits, and no further than train.steps goes."""
     unit = 10 ** max(0, len(str(steps)) - 2)
-    return int(math.ceil(steps / unit) * unit)
+    return min(int(math.ceil(steps / unit) * unit), MAX_STEPS)
 
 
 @cache
