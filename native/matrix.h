@@ -91,6 +91,7 @@ enum class Product { kOverwrite, kAdd };
 template <Product kMode, int kRows, int kVectors, class Real>
 inline void multiply_block(Strided<Real> a, const Matrix<Real>& b, Matrix<Real>& out, int row, int vector) {
   Vec<Real> sums[kRows][kVectors] = {};
+#pragma GCC unroll 4
   for (int k = 0; k < a.columns; ++k) {
     const Vec<Real>* right = b[k] + vector;
     GROKLAB_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -111,7 +112,8 @@ template <Product kMode, class Real>
 __attribute__((noinline)) void multiply(Strided<Real> a, const Matrix<Real>& b, Matrix<Real>& out) {
   // Six rows of sums take three quarters of the registers; the operands take the rest.
   in_strips<kVectorRegisters / 8>(b.vectors(), [&](auto width, int vector) {
-    in_strips<6>(a.rows, [&](auto height, int row) {
+    constexpr int kRows = decltype(width)::value == 1 ? 12 : 6;  // enough sums to hide their latency
+    in_strips<kRows>(a.rows, [&](auto height, int row) {
       multiply_block<kMode, decltype(height)::value, decltype(width)::value>(a, b, out, row, vector);
     });
   });
