@@ -1,4 +1,5 @@
 import os
+import signal
 
 from groklab.sweeps.worker import ONE_CORE
 
@@ -7,6 +8,9 @@ os.environ.update(ONE_CORE)
 
 import pytest
 from hypothesis import settings
+
+# A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
