@@ -23,7 +23,8 @@ def share_text(value: float | None, interval: Sequence[float] | None = None) -> 
 
 
 def _factor_text(factor: float) -> str:
-    return f"{max(factor, 1 / factor):5.3g}× {'later ' if factor > 1 else 'sooner'}"
+    size = max(factor, 1 / factor)
+    return f"{size:{'5.1f' if size < 1000 else '.0e'}}× {'later ' if factor > 1 else 'sooner'}"
 
 
 def prediction_text(prediction: Prediction) -> str:
