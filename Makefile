@@ -1,5 +1,7 @@
 # Each target sets up .venv as it needs. Choose the interpreter with `make PYTHON=python3.13 ...`.
 PYTHON ?= python3
+# With bench among them, the tests also follow PyTorch's optimisers.
+EXTRAS ?= dev
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
@@ -8,24 +10,21 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/
 FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 \
 	MALLOC_TOP_PAD_=268435456
 
-.PHONY: demo test bench pytorch
+.PHONY: demo test bench
 
 demo: .venv/groklab.done
 	$(BIN)/groklab replicate weight-norm
 
-test: .venv/dev.done
+test: .venv/$(EXTRAS).done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-bench: pytorch
+bench: .venv/bench.done
 	$(FAIR_MALLOC) $(BIN)/python -m bench.speed
 	$(BIN)/python -m bench.scale
-
-# With PyTorch installed, `make test` also follows its optimisers.
-pytorch: .venv/bench.done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "groklab needs Python 3.11+")'

@@ -49,8 +49,5 @@ def describe(specs: Specs = None, as_json: AsJson = False) -> None:
     described = describe_task(*specs or [])
     if as_json:
         return print_json(described)
-    rows = [
-        [key.rpartition(".")[2], f"{value:,.7g}"]
-        for key, value in flatten(described).items()
-    ]
+    rows = [[key.rpartition(".")[2], f"{value:,.7g}"] for key, value in flatten(described).items()]
     return print_table(TextTable(["property", "value"], rows))
