@@ -1,7 +1,6 @@
 """No accident loses or damages a finished run."""
 
 import random
-import resource
 import subprocess
 import time
 import tracemalloc
@@ -47,15 +46,11 @@ def test_twenty_kills_at_random_moments(caplog):
 
 def test_a_full_disk_stops_the_sweep_with_a_message():
     """A limit on file size fails a write halfway, as a full disk does, and needs no privileges."""
-
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
     specs = *TINY, "seed=0..2"
     groklab.train(*TINY)
     before = stored()
-    command = [*COMMAND, "sweep", *specs, "--json"]
-    result = subprocess.run(command, preexec_fn=limit_files, capture_output=True, text=True)
+    command = ["sh", "-c", 'ulimit -f 1; exec "$@"', "sh", *COMMAND, "sweep", *specs, "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("Error: runs/")
     assert "Traceback" not in result.stderr

@@ -1,4 +1,4 @@
-"""Fifty steps of each optimiser against PyTorch's. `make pytorch` installs it."""
+"""Fifty steps of each optimiser against PyTorch's. The bench extra installs it."""
 
 import pytest
 
