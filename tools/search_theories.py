@@ -19,6 +19,7 @@ from scipy.special import expit
 from groklab.studies.evidence import gather_evidence
 from groklab.studies.folder import Folder
 from groklab.theories.candidates import cycle3_terms
+from groklab.theories.candidates.cycle3 import WINDOW
 from groklab.theories.cases import Case, cases_of, with_families_merged
 from groklab.theories.fitting import fit_theory, price_of, usable
 from groklab.theories.reading import read_cases
@@ -108,7 +109,7 @@ def load(part: str) -> Data:
     tier = "config" if part == "chance" else part
     terms = getattr(cycle3_terms, f"{tier}_terms")
     theory = Theory(name=part, formula="", source="", terms=terms, constants={}, tier=tier)
-    theory, pool, price = replace(theory, window=200, law=lambda *_: 0), [], None
+    theory, pool, price = replace(theory, window=WINDOW, law=lambda *_: 0), [], None
     if part == "pilot":
         law = find_theory("cycle3-law")
         theory = replace(theory, pilot=cycle3_terms.small_and_hasty, priced_by=law, cost_share=0.1)

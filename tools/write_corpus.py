@@ -4,12 +4,13 @@ import itertools
 import json
 from collections.abc import Iterable
 
+from groklab.config.keys import Settings
 from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import TaskConfig
 from groklab.tasks.families import FAMILIES
 from groklab.tasks.generator import KINDS, PRIMES, Generated, new_families
 from groklab.tasks.relabelling import KnownFamilies
-from groklab.theories.sampling import Settings, sample_settings
+from groklab.theories.sampling import sample_settings
 
 SEED = 3
 GENERATED_FAMILIES = 80

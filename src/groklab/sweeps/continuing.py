@@ -48,9 +48,10 @@ def starting_point(config: Config, store: Store, *, extend: bool) -> Checkpoint 
 
 def keep_end(config: Config, run: Run, end: Checkpoint, store: Store) -> None:
     """Keeps the state of the longest run so far, while a larger budget could take it further."""
+    if not _can_be_extended(config):
+        return
     path = store._end_path(config)
-    earlier = _load(path)
-    if not _can_be_extended(config) or (earlier and earlier.step > end.step):
+    if (earlier := _load(path)) and earlier.step > end.step:
         return
     larger = config.train.model_copy(update={"steps": end.step + 1})
     if run.status != "diverged" and schedule.last_step(run.t_gen, larger) > end.step:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from groklab.tasks.measures import Floats
+
 BUDGET_SHARES = (0.1, 0.3, 1.0)  # a run's outcome is known for any part of its own budget
 RIDGE = 0.05  # keeps the odds finite where a term separates the outcomes
 BINS = 5
-
-Floats = NDArray[np.float64]
 
 
 def sigmoid(log_odds: float) -> float:

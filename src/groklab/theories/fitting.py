@@ -11,17 +11,15 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from groklab.errors import Refusal
+from groklab.tasks.measures import Floats
 from groklab.theories.chance import fit_odds, normal_below, sigmoid
 from groklab.theories.inputs import Inputs
 from groklab.theories.pilots import Price
 from groklab.theories.reading import Reading, terms_of
 from groklab.theories.theory import Constants, Terms, Theory, linear
-
-Floats = NDArray[np.float64]
 
 # The scatter law: ln σ = base + attention·[transformer] + fraction·(f − 0.6).
 SCATTER_START = {"sigma_base": math.log(0.3), "sigma_attention": 0.0, "sigma_fraction": 0.0}

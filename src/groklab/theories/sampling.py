@@ -9,13 +9,12 @@ from typing import Any
 
 from numpy.random import RandomState
 
+from groklab.config.keys import Settings
 from groklab.config.presets import PRESETS
 from groklab.config.randomness import Stream, random_state
 from groklab.files import digest
 from groklab.tasks.generator import Generated, new_families, pick
 from groklab.tasks.relabelling import KnownFamilies
-
-Settings = dict[str, Any]
 
 _TRANSFORMER = {k: v for k, v in PRESETS["transformer"].settings.items() if "task." not in k}
 _EMBEDDING = {k: v for k, v in PRESETS["embedding-mlp"].settings.items() if "task." not in k}
