@@ -10,7 +10,7 @@ execute_process(
 # A library per instruction set. In a single one, the linker could give an old CPU the AVX-512 copy
 # of an inline function.
 function(add_kernel name)
-  add_library(_kernel_${name} MODULE native/ffi.cc)
+  add_library(_kernel_${name} MODULE src/groklab/native/ffi.cc)
   target_include_directories(_kernel_${name} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
   target_link_libraries(_kernel_${name} PRIVATE Threads::Threads)
   target_compile_features(_kernel_${name} PRIVATE cxx_std_17)

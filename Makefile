@@ -4,7 +4,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/groklab/native/*)
 
 # Under glibc's default trimming, PyTorch runs up to twice as slowly.
 FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 \

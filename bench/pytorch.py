@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from groklab.config.schema import Config, OptimizerConfig
-from groklab.engine.architecture import Architecture
-from groklab.engine.initial import initial_weights
+from groklab.models.architecture import Architecture
+from groklab.models.initial import initial_weights
 from groklab.tasks.build import build_table
 
 Weights = dict[str, Tensor]

@@ -8,10 +8,11 @@ import numpy as np
 
 from groklab.api.training import configs_of
 from groklab.cli.output import print_table
-from groklab.engine.architecture import Architecture
-from groklab.engine.fold import fold_outputs
 from groklab.engine.loop import advance
-from groklab.engine.models import mlp, transformer
+from groklab.models import mlp
+from groklab.models.architecture import Architecture
+from groklab.models.fold import fold_outputs
+from groklab.models.transformer import forward as transformer
 from groklab.report.text import TextTable
 from groklab.tasks.build import build_table
 

@@ -7,9 +7,9 @@ import optax
 from jax import Array
 
 from groklab.config.schema import Config
-from groklab.engine.architecture import Architecture
-from groklab.engine.initial import initial_weights
-from groklab.engine.layers import ACTIVATIONS, Weights, layer_norm
+from groklab.models.architecture import Architecture
+from groklab.models.initial import initial_weights
+from groklab.models.layers import ACTIVATIONS, Weights, layer_norm
 from groklab.tasks.build import build_table
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import groklab
-from groklab.studies.folder import Folder
-from groklab.studies.running import registering_locks
+from groklab.studies.evidence.running import registering_locks
+from groklab.studies.protocol.folder import Folder
 from tests.helpers import make_run, make_trace
 
 HEAD = """

@@ -9,7 +9,7 @@ import pytest
 import groklab
 from groklab.config.keys import KEYS, OPTIONS
 from groklab.runs.run import RUN_FIELDS
-from groklab.studies.quantities import MEASURED
+from groklab.studies.hypotheses.quantities import MEASURED
 from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

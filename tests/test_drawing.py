@@ -9,10 +9,11 @@ import pytest
 
 import groklab
 from groklab.config.schema import TaskConfig
-from groklab.studies import drawing, freezing, locks
 from groklab.studies.documents import hashed, read_document, write_document
-from groklab.studies.folder import Folder
-from groklab.studies.running import registering_locks
+from groklab.studies.evidence.running import registering_locks
+from groklab.studies.held_out import drawing, freezing
+from groklab.studies.locks import chain as locks
+from groklab.studies.protocol.folder import Folder
 from groklab.tasks.relabelling import KnownFamilies
 from groklab.theories import registry
 from groklab.theories.registry import BUILT_IN

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.studies import freezing
+from groklab.studies.held_out import freezing
 from groklab.theories.registry import BUILT_IN
 from tests.helpers import cli, config_of
 from tests.synthetic import fill, run_generalising_at, trace_generalising_at, write_study

@@ -11,11 +11,11 @@ from groklab.config.keys import to_config
 from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import TaskConfig
 from groklab.files import digest
+from groklab.studies.held_out.sampling import sample_settings
 from groklab.tasks.build import build_table
 from groklab.tasks.generator import KINDS, new_families
 from groklab.tasks.relabelling import KnownFamilies, canonical_hash, canonical_task
 from groklab.tasks.table import Table, all_operands
-from groklab.theories.sampling import sample_settings
 
 
 def task(text, p=13):

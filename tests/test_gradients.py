@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.textbook_jax import JaxTrainer
-from groklab.engine import objective as objective_module
-from groklab.engine.architecture import Architecture
-from groklab.engine.fold import Fold, fold_outputs
-from groklab.engine.initial import initial_weights
+from groklab.engine.jax_backend import objective as objective_module
+from groklab.engine.jax_backend.losses import LOSSES
+from groklab.engine.jax_backend.native import call_kernel
+from groklab.engine.jax_backend.objective import Objective
 from groklab.engine.kernels import available_kernels
 from groklab.engine.loop import advance, rows_of
-from groklab.engine.losses import LOSSES
-from groklab.engine.native import call_kernel
-from groklab.engine.objective import Objective
+from groklab.models.architecture import Architecture
+from groklab.models.fold import Fold, fold_outputs
+from groklab.models.initial import initial_weights
 from groklab.tasks.build import build_table
 from tests import textbook
 from tests.helpers import assert_close, config_of

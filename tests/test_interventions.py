@@ -6,11 +6,11 @@ import pytest
 import safetensors.numpy
 
 import groklab
-from groklab.engine.architecture import Architecture
-from groklab.engine.initial import initial_weights
+from groklab.engine.jax_backend.losses import LOSSES
 from groklab.engine.loop import advance
-from groklab.engine.losses import LOSSES
 from groklab.engine.progress_measures import fourier_concentration, spectral_entropy
+from groklab.models.architecture import Architecture
+from groklab.models.initial import initial_weights
 from groklab.tasks.build import build_table
 from tests import textbook
 from tests.helpers import TINY, assert_close, cli, config_of

@@ -14,7 +14,7 @@ from groklab.config.table_file import TABLES
 from groklab.tasks.build import build_table
 from groklab.tasks.measures import describe_table
 from groklab.tasks.table import Table, all_operands
-from groklab.theories.cases import cases_of
+from groklab.theories.fitting.cases import cases_of
 from tests.helpers import cli, config_of
 
 ROWS = [(a, b, (a + 2 * b) % 5) for a in range(5) for b in range(5)]

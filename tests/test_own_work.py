@@ -15,10 +15,10 @@ from statsmodels.stats.descriptivestats import sign_test
 
 import groklab
 from groklab.config import plugins
-from groklab.config.fingerprint import fingerprint, is_library
+from groklab.plugins.fingerprint import fingerprint, is_library
 from groklab.report.curves import seed_band
 from groklab.report.phases import phase_of
-from groklab.studies.ledger import Ledger
+from groklab.studies.evidence.ledger import Ledger
 from tests.helpers import TINY, cli, config_of, make_trace
 from tests.synthetic import (
     HEAD,

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.studies.folder import Folder
-from groklab.studies.locks import commitments
-from groklab.theories.predicting import shipped, shipped_theory
+from groklab.studies.locks.chain import commitments
+from groklab.studies.protocol.folder import Folder
+from groklab.theories.answering.predicting import shipped, shipped_theory
 from groklab.theories.registry import BUILT_IN
 from tests.helpers import ROOT, cli, config_of
 from tests.synthetic import run_generalising_at

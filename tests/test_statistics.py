@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from groklab.errors import InputError
-from groklab.studies.folder import bundled
-from groklab.studies.formulas import compile_formula
-from groklab.studies.quantities import Quantities
-from groklab.studies.rules import Rule
-from groklab.studies.statistics import Count, Fit, Ratio, Summary
-from groklab.studies.verdicts import judge
+from groklab.studies.hypotheses.formulas import compile_formula
+from groklab.studies.hypotheses.quantities import Quantities
+from groklab.studies.hypotheses.rules import Rule
+from groklab.studies.hypotheses.statistics import Count, LineFit, Ratio, Summary
+from groklab.studies.hypotheses.verdicts import judge
+from groklab.studies.protocol.folder import bundled
 from tests.helpers import config_of, make_run, make_trace
 from tests.synthetic import norm_account
 
@@ -34,7 +34,7 @@ def test_fits_agree_with_statsmodels(seed, size, kind):
     random = np.random.RandomState(seed)
     x = np.resize([1.0, 2, 5], size)  # ties, as in a sweep
     y = x ** random.normal() * random.lognormal(size=size)
-    found = Fit(kind=kind, x="w_0", y="t_gen").measure(runs_with(w_0=x, t_gen=y)).figures
+    found = LineFit(kind=kind, x="w_0", y="t_gen").measure(runs_with(w_0=x, t_gen=y)).figures
     x, y = np.log([x, y]) if kind == "loglog_slope" else (x, y)
     fit = sm.OLS(y, sm.add_constant(x)).fit()
     spearman = np.corrcoef(pd.Series(x).rank(), pd.Series(y).rank())[0, 1]
@@ -42,7 +42,7 @@ def test_fits_agree_with_statsmodels(seed, size, kind):
     assert list(found.values()) == pytest.approx(expected, abs=1e-9)
 
 
-FIT = Fit(kind="loglog_slope", x="w_0", y="t_gen")
+FIT = LineFit(kind="loglog_slope", x="w_0", y="t_gen")
 RATIO = Ratio(kind="ratio", value="t_gen / w_0", min=0.5, max=2)
 COUNT = Count(kind="count", condition="t_gen > 10")
 MAJORITY = Rule(above=0.5)
@@ -58,13 +58,13 @@ MAJORITY = Rule(above=0.5)
         (FIT, Rule(min=0.9, max_undefined=1), [1, 2, NAN, NAN, NAN, NAN], "undecided"),
         (FIT, Rule(of="r2", min=0.9), [1, 9, 1, 9, 1, 9], "fails"),
         (
-            Fit(kind="regression", x="w_0", y="t_gen"),
+            LineFit(kind="regression", x="w_0", y="t_gen"),
             Rule(of="intercept", min=9),
             range(11, 17),
             "holds",
         ),
         (
-            Fit(kind="regression", x="w_0", y="t_gen"),
+            LineFit(kind="regression", x="w_0", y="t_gen"),
             Rule(of="intercept", min=9),
             range(1, 7),
             "fails",

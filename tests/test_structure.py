@@ -8,7 +8,7 @@ import groklab
 from groklab.config.schema import TaskConfig
 from groklab.tasks.build import build_table
 from groklab.tasks.structure import structure_of
-from groklab.theories import chance
+from groklab.theories.fitting import chance
 
 
 def structure(rule, p=13):

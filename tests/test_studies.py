@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.studies import folder as folder_module
-from groklab.studies import statistics
 from groklab.studies.documents import differences, hashed, write_document
-from groklab.studies.evidence import gather_evidence
-from groklab.studies.folder import Folder, bundled_names
+from groklab.studies.evidence.gathering import gather_evidence
+from groklab.studies.hypotheses import statistics
+from groklab.studies.protocol import folder as folder_module
+from groklab.studies.protocol.folder import Folder, bundled_names
 from groklab.studies.results import study_results
 from tests.helpers import ROOT, cli, config_of, grokking_trace, make_run, make_trace
 from tests.synthetic import HEAD, SLOPE, fill, finished_study, norm_account, write_study

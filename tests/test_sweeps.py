@@ -41,7 +41,7 @@ def test_sweep_prints_a_table_and_a_figure_and_then_trains_nothing(monkeypatch):
     assert first.code == 0
     assert first.out.splitlines()[2].split()[:3] == ["0.5", "2", "2"]
     assert Path("runs/sweep.png").exists()
-    monkeypatch.setattr(pools, "Crew", None)
+    monkeypatch.setattr(pools, "Workers", None)
     assert cli(*arguments).out == first.out
     runs = cli(*arguments, "--json").json
     assert [(run["engine"], run["config"]["seed"]) for run in runs] == [

@@ -13,15 +13,15 @@ from groklab import Refusal, Theory
 from groklab.api.training import configs_of
 from groklab.config.keys import flatten
 from groklab.theories import registry
-from groklab.theories.cases import cases_of
-from groklab.theories.fitting import fit_theory
+from groklab.theories.fitting.cases import cases_of
+from groklab.theories.fitting.likelihood import fit_theory
+from groklab.theories.fitting.pilots import PilotPool, planned_pilot
+from groklab.theories.fitting.reading import inputs_for, read_cases
 from groklab.theories.inputs import Inputs
-from groklab.theories.noise import PUBLISHED_NOISE
-from groklab.theories.pilots import PilotPool, planned_pilot
-from groklab.theories.reading import inputs_for, read_cases
 from groklab.theories.registry import BUILT_IN
-from groklab.theories.scoring import Answer, answer, main_rung, score
-from groklab.theories.validation import leave_out
+from groklab.theories.scoring.noise import PUBLISHED_NOISE
+from groklab.theories.scoring.scores import Answer, answer, main_rung, score
+from groklab.theories.scoring.validation import leave_out
 from tests.helpers import ROOT, config_of, make_run, make_trace
 from tests.synthetic import run_generalising_at
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import groklab
 from groklab.engine import checks, schedule
-from groklab.engine.architecture import Architecture
-from groklab.engine.initial import initial_weights
 from groklab.engine.loop import advance
+from groklab.models.architecture import Architecture
+from groklab.models.initial import initial_weights
 from groklab.runs.checkpoint import Checkpoint
 from groklab.tasks.build import build_table
 from tests import textbook

@@ -16,15 +16,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from groklab.studies.evidence import gather_evidence
-from groklab.studies.folder import Folder
+from groklab.studies.evidence.gathering import gather_evidence
+from groklab.studies.protocol.folder import Folder
 from groklab.theories.candidates import cycle3_terms
 from groklab.theories.candidates.cycle3 import WINDOW
-from groklab.theories.cases import Case, cases_of, with_families_merged
-from groklab.theories.fitting import fit_theory, price_of, usable
-from groklab.theories.reading import read_cases
+from groklab.theories.fitting.cases import Case, cases_of, with_families_merged
+from groklab.theories.fitting.likelihood import fit_theory, price_of, usable
+from groklab.theories.fitting.reading import read_cases
 from groklab.theories.registry import find_theory
-from groklab.theories.scoring import MAIN_TOLERANCE
+from groklab.theories.scoring.scores import MAIN_TOLERANCE
 from groklab.theories.theory import Theory
 
 STUDIES = ("clock-1", "clock-2", "clock-corpus")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from groklab.studies.documents import read_document
-from groklab.studies.folder import Folder
-from groklab.theories.predicting import SHIPPED_PATH
+from groklab.studies.protocol.folder import Folder
+from groklab.theories.answering.predicting import SHIPPED_PATH
 
 UNUSED = ("predictions", "chances", "code_sha256")
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from groklab.config.keys import Settings
 from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import TaskConfig
+from groklab.studies.held_out.sampling import sample_settings
 from groklab.tasks.families import FAMILIES
 from groklab.tasks.generator import KINDS, PRIMES, Generated, new_families
 from groklab.tasks.relabelling import KnownFamilies
-from groklab.theories.sampling import sample_settings
 
 SEED = 3
 GENERATED_FAMILIES = 80

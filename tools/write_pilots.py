@@ -2,9 +2,9 @@
 
 from groklab.config.keys import flatten
 from groklab.config.schema import Config
-from groklab.theories.fitting import fit_theory, price_of
-from groklab.theories.pilots import planned_pilot
-from groklab.theories.reading import read_cases
+from groklab.theories.fitting.likelihood import fit_theory, price_of
+from groklab.theories.fitting.pilots import planned_pilot
+from groklab.theories.fitting.reading import read_cases
 from groklab.theories.registry import find_theory
 from tools.search_theories import corpus
 from tools.write_corpus import group

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from groklab.analysis.pairing import Member, compare_pairs, pair_up
+from groklab.analysis.transformer_lens import lens_config, lens_weights
 from groklab.errors import InputError
 from groklab.files import check_output_path
 from groklab.report.curves import curves_figure
 from groklab.report.figures import save_figure
 from groklab.report.phases import phase_figure
-from groklab.runs.pairing import Member, compare_pairs, pair_up
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.runs.trace import finite_or_none
-from groklab.runs.transformer_lens import lens_config, lens_weights
 from groklab.runs.weights import write_weights
 
 if TYPE_CHECKING:

@@ -12,17 +12,17 @@ from groklab.api.training import Spec, as_table, configs_of, run_config
 from groklab.errors import InputError
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.sweeps.planning import plan_sweep
 from groklab.sweeps.pools import Hardware, worker_count
 from groklab.tasks.measures import describe
 from groklab.tasks.structure import structure_of
-from groklab.theories.cases import Case, cases_of
-from groklab.theories.domain import fitted_domain
-from groklab.theories.planning import plan_sweep
-from groklab.theories.predicting import FittedTheory, Prediction, shipped, shipped_theory
+from groklab.theories.answering.predicting import FittedTheory, Prediction, shipped, shipped_theory
+from groklab.theories.answering.trial_runs import predict_from_pilot, predict_from_probe
+from groklab.theories.fitting.cases import Case, cases_of
+from groklab.theories.fitting.domain import fitted_domain
 from groklab.theories.registry import THEORIES, find_theory
+from groklab.theories.scoring.validation import headline, leaderboard
 from groklab.theories.theory import Theory
-from groklab.theories.trying import predict_from_pilot, predict_from_probe
-from groklab.theories.validation import headline, leaderboard
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,7 +1,7 @@
 """The names that `import groklab` offers."""
 
 from groklab.api.analysis import compare_runs, export_weights, logits, plot
-from groklab.api.outside import Recorder, import_logs
+from groklab.api.importing import import_logs
 from groklab.api.plugins import register_model, register_optimizer, register_task
 from groklab.api.prediction import (
     compare_theories,
@@ -11,16 +11,17 @@ from groklab.api.prediction import (
     plan,
     predict,
 )
+from groklab.api.recorder import Recorder
 from groklab.api.study import Study, replicate
 from groklab.api.training import check, list_tasks, presets, sweep, train
 from groklab.errors import GroklabError, InputError, Refusal
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.runs.store import Store
-from groklab.studies.statistics import register_statistic
+from groklab.studies.hypotheses.statistics import register_statistic
 from groklab.studies.verification import Verification
+from groklab.theories.answering.predicting import FittedTheory, Prediction
 from groklab.theories.inputs import Inputs
-from groklab.theories.predicting import FittedTheory, Prediction
 from groklab.theories.registry import register_theory
 from groklab.theories.theory import Theory
 

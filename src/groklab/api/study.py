@@ -10,17 +10,17 @@ from groklab.report.study import write_report
 from groklab.runs.collection import Runs
 from groklab.runs.store import Store
 from groklab.studies.documents import Document, hashed
-from groklab.studies.drawing import draw_held_out
-from groklab.studies.evidence import gather_evidence
-from groklab.studies.folder import PROTOCOL, Folder, copy_bundled, start_study
-from groklab.studies.freezing import freeze_theory
-from groklab.studies.importing import pending
-from groklab.studies.locks import lock_protocol, protocol_lock
+from groklab.studies.evidence.gathering import gather_evidence
+from groklab.studies.evidence.importing import pending
+from groklab.studies.evidence.running import run_study
+from groklab.studies.held_out.drawing import draw_held_out
+from groklab.studies.held_out.freezing import freeze_theory
+from groklab.studies.locks.chain import lock_protocol, protocol_lock
+from groklab.studies.locks.timestamps import check_authority, stamp, token_path
+from groklab.studies.protocol.folder import PROTOCOL, Folder, copy_bundled, start_study
+from groklab.studies.report_seals import check_amendments, earlier_results
 from groklab.studies.results import study_results
-from groklab.studies.running import run_study
-from groklab.studies.timestamps import check_authority, stamp, token_path
 from groklab.studies.verification import Verification, verify_study
-from groklab.studies.written import check_amendments, earlier_results
 from groklab.sweeps.pools import Hardware
 from groklab.sweeps.worker import Device
 

@@ -10,16 +10,16 @@ from groklab.config.overrides import Override, load_source, parse_overrides
 from groklab.config.presets import DEFAULT_PRESET, PRESETS
 from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError
+from groklab.grids.grid import expand
 from groklab.report.progress import progress_display
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
-from groklab.sweeps.grid import expand
+from groklab.sweeps.planning import expected_seconds
 from groklab.sweeps.pools import Hardware
 from groklab.sweeps.runner import train_missing
 from groklab.sweeps.worker import Device
 from groklab.tasks.build import family_rows
-from groklab.theories.planning import expected_seconds
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from groklab.cli import analysis, catalogue, prediction, runs, studies, training
+from groklab.cli import analysis, catalogue, importing, prediction, runs, studies, training
 from groklab.cli.output import tell
 from groklab.errors import GroklabError, InputError
 
@@ -18,7 +18,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, runs, analysis, studies, prediction, catalogue):
+for group in (training, runs, importing, analysis, studies, prediction, catalogue):
     app.add_typer(group.app)
 
 

@@ -19,7 +19,7 @@ from groklab.report.scores import (
 from groklab.report.text import TextTable
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store
-from groklab.theories.predicting import shipped
+from groklab.theories.answering.predicting import shipped
 from groklab.theories.registry import THEORIES
 
 app = Typer()

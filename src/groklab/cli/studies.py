@@ -10,8 +10,8 @@ from groklab.api.study import Study, replica_of
 from groklab.cli.options import AsJson, Jobs, OnDevice, Scheduler
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
 from groklab.report.study import verdict_table
-from groklab.studies.folder import Folder, bundled_names
-from groklab.studies.locks import awaited_lock
+from groklab.studies.locks.chain import awaited_lock
+from groklab.studies.protocol.folder import Folder, bundled_names
 
 app = Typer()
 study = Typer(no_args_is_help=True)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from groklab.config.fingerprint import fingerprint, is_library
 from groklab.config.table_file import TableFile, table_from_rows
 from groklab.errors import InputError
+from groklab.plugins.fingerprint import fingerprint, is_library
 
 NAME_KEYS = {"task": "name", "model": "kind", "optimizer": "name"}
 

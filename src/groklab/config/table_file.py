@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from groklab.config.delimited import Line, find_dialect, split_lines
 from groklab.errors import InputError
 from groklab.files import read_text
+from groklab.parsing.delimited import Line, find_dialect, split_lines
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 4_000_000

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 from groklab.config.schema import Config
-from groklab.engine.compiling import compiled
+from groklab.engine.jax_backend.compiling import compiled
+from groklab.engine.jax_backend.program import Program, State
 from groklab.engine.loop import Trainer, advance
-from groklab.engine.program import Program, State
 from groklab.runs.checkpoint import Checkpoint
 
 MEMORY_SHARE = 0.7  # the rest is for the allocator's gaps, and for tuning products

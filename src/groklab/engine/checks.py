@@ -12,12 +12,12 @@ from jax import Array
 
 from groklab.config.keys import to_config
 from groklab.config.schema import Config
-from groklab.engine.architecture import Architecture
 from groklab.engine.forward import starting_weights
+from groklab.engine.jax_backend.objective import Objective
+from groklab.engine.jax_backend.update import Optimiser, rates_of
 from groklab.engine.kernels import chosen_kernel
 from groklab.engine.loop import rows_of
-from groklab.engine.objective import Objective
-from groklab.engine.optimisers import Optimiser, rates_of
+from groklab.models.architecture import Architecture
 from groklab.runs.trace import finite_or_none
 from groklab.tasks.build import build_table
 

@@ -6,11 +6,13 @@ from jax import Array
 
 from groklab.config.keys import Settings, to_config
 from groklab.config.schema import Config
-from groklab.engine.architecture import Architecture
-from groklab.engine.initial import initial_weights
-from groklab.engine.layers import Weights
-from groklab.engine.models import mlp, own, transformer
 from groklab.errors import InputError
+from groklab.models import mlp
+from groklab.models import plugin as own
+from groklab.models.architecture import Architecture
+from groklab.models.initial import initial_weights
+from groklab.models.layers import Weights
+from groklab.models.transformer import forward as transformer
 from groklab.runs.checkpoint import Arrays
 from groklab.tasks.build import build_table
 

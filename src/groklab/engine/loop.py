@@ -10,15 +10,15 @@ import numpy as np
 
 from groklab.config.schema import Config
 from groklab.engine import schedule
-from groklab.engine.architecture import Architecture
-from groklab.engine.compiling import compiled
 from groklab.engine.forward import starting_weights
+from groklab.engine.jax_backend.compiling import compiled
+from groklab.engine.jax_backend.objective import Objective, Rows
+from groklab.engine.jax_backend.program import Program, State
+from groklab.engine.jax_backend.update import Optimiser, rates_of
 from groklab.engine.kernels import chosen_kernel
-from groklab.engine.objective import Objective, Rows
-from groklab.engine.optimisers import Optimiser, rates_of
-from groklab.engine.program import Program, State
 from groklab.engine.progress_measures import ProgressMeasures
 from groklab.engine.provenance import CPU, provenance
+from groklab.models.architecture import Architecture
 from groklab.runs.checkpoint import Arrays, Checkpoint
 from groklab.runs.outcome import blew_up, first_step_reaching
 from groklab.runs.trace import TRACE_KEYS, rounded

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from groklab.config.schema import MeasureConfig
-from groklab.engine.architecture import Architecture
 from groklab.engine.forward import features, logits
-from groklab.engine.layers import Weights
-from groklab.engine.losses import cross_entropy
-from groklab.engine.objective import Rows
+from groklab.engine.jax_backend.losses import cross_entropy
+from groklab.engine.jax_backend.objective import Rows
+from groklab.models.architecture import Architecture
+from groklab.models.layers import Weights
 
 PROBE_ROWS = 2048
 KEY_SHARE = 0.01

@@ -3,9 +3,9 @@
 from collections import Counter
 from itertools import takewhile, zip_longest
 
-from groklab.config.delimited import Line
 from groklab.errors import InputError
 from groklab.logs.names import parse_name
+from groklab.parsing.delimited import Line
 
 
 def is_number(cell: str) -> bool:

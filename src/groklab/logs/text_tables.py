@@ -8,10 +8,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from groklab.config.delimited import SAMPLE_LINES, Line, find_dialect, split_lines
 from groklab.errors import InputError
 from groklab.logs.headers import distinct_names, find_header, is_number
 from groklab.logs.numbers import GAPS
+from groklab.parsing.delimited import SAMPLE_LINES, Line, find_dialect, split_lines
 
 SAMPLE_CHARACTERS = 4_000_000
 TAIL_LINES = 10

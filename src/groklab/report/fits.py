@@ -11,8 +11,8 @@ import numpy as np
 
 from groklab.report.figures import literal, new_figure, plain_log_ticks, tidy
 from groklab.studies.documents import Document
-from groklab.studies.protocol import Hypothesis
-from groklab.studies.statistics import Fit, Ratio
+from groklab.studies.hypotheses.statistics import LineFit, Ratio
+from groklab.studies.protocol.schema import Hypothesis
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,7 +23,7 @@ POINTS, PASSING = "#31688e", "#1a7f37"
 
 
 def can_draw(hypothesis: Hypothesis, result: Document) -> bool:
-    return isinstance(hypothesis.statistic, Fit | Ratio) and any(
+    return isinstance(hypothesis.statistic, LineFit | Ratio) and any(
         r["defined"] for r in result["runs"]
     )
 
@@ -32,7 +32,7 @@ def _column(result: Document, name: str) -> np.ndarray:
     return np.array([run[name] for run in result["runs"] if run["defined"]])
 
 
-def _draw_fit(axes: Axes, fit: Fit, result: Document) -> None:
+def _draw_fit(axes: Axes, fit: LineFit, result: Document) -> None:
     x, y = _column(result, "x"), _column(result, "y")
     axes.plot(x, y, "o", color=POINTS, markersize=4, alpha=0.7)
     slope, intercept = result["figures"]["slope"], result["figures"]["intercept"]
@@ -68,7 +68,7 @@ def fits_figure(panels: Sequence[tuple[Hypothesis, Document]]) -> Figure:
     figure = new_figure(11, 2.9 * rows)
     for number, (hypothesis, result) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, COLUMNS, number)
-        if isinstance(hypothesis.statistic, Fit):
+        if isinstance(hypothesis.statistic, LineFit):
             _draw_fit(axes, hypothesis.statistic, result)
         elif isinstance(hypothesis.statistic, Ratio):
             _draw_ratio(axes, hypothesis.statistic, result)

@@ -21,7 +21,7 @@ from groklab.report.scores import (
     share_text,
 )
 from groklab.studies.documents import Document
-from groklab.theories.scoring import MAIN_TOLERANCE
+from groklab.theories.scoring.scores import MAIN_TOLERANCE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,9 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 from groklab.report.text import MISSING, TextTable, quantity_text, short_key, text_of
-from groklab.theories.predicting import Prediction
-from groklab.theories.scoring import MAIN_TOLERANCE, main_rung
-from groklab.theories.validation import headline
+from groklab.theories.answering.predicting import Prediction
+from groklab.theories.scoring.scores import MAIN_TOLERANCE, main_rung
+from groklab.theories.scoring.validation import headline
 
 Record = dict[str, Any]
 

@@ -28,11 +28,11 @@ from groklab.report.text import (
 )
 from groklab.runs.run import SHORT_ID, Run
 from groklab.studies.documents import Document, write_document
-from groklab.studies.folder import Folder
-from groklab.studies.locks import freeze_lock
-from groklab.studies.protocol import Protocol
+from groklab.studies.locks.chain import freeze_lock
+from groklab.studies.protocol.folder import Folder
+from groklab.studies.protocol.schema import Protocol
+from groklab.studies.report_seals import sealed_page
 from groklab.studies.results import group_runs
-from groklab.studies.written import sealed_page
 
 MAX_NAMED_RUNS = 12
 MAX_LISTED_CELLS = 80

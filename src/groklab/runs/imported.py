@@ -6,8 +6,8 @@ from importlib.metadata import version
 import numpy as np
 
 from groklab.config.keys import THRESHOLD_KEYS
-from groklab.config.stated import StatedConfig
 from groklab.files import digest
+from groklab.grids.imported import ImportedConfig
 from groklab.runs.outcome import Outcome
 from groklab.runs.run import IMPORTED, Run, TimeUnit, now
 from groklab.runs.trace import Trace
@@ -25,7 +25,7 @@ def _diverged(trace: Trace) -> bool:
     return bool(finite[:2].all() and not finite.all() and finite[: finite.sum()].all())
 
 
-def imported_run(config: StatedConfig, trace: Trace, time_unit: TimeUnit, source: str) -> Run:
+def imported_run(config: ImportedConfig, trace: Trace, time_unit: TimeUnit, source: str) -> Run:
     """Its id covers the config and the trace's content, and never the file's name."""
     columns = {
         key: hashlib.sha256(np.nan_to_num(np.array(column, "<f8"), nan=np.inf)).hexdigest()

@@ -8,14 +8,14 @@ from groklab.files import digest
 from groklab.runs.cells import group_into_cells, summarise_cell
 from groklab.runs.run import Run
 from groklab.studies.documents import Document, read_document
-from groklab.studies.evidence import Evidence
-from groklab.studies.folder import Folder
-from groklab.studies.held_out import HeldOut
-from groklab.studies.ledger import trace_hash
-from groklab.studies.locks import changed_statistics, commitments
-from groklab.studies.protocol import Group
-from groklab.studies.timestamps import can_read_tokens, stamped_time, token_path
-from groklab.studies.verdicts import judge
+from groklab.studies.evidence.gathering import Evidence
+from groklab.studies.evidence.ledger import trace_hash
+from groklab.studies.held_out.answers import HeldOut
+from groklab.studies.hypotheses.verdicts import judge
+from groklab.studies.locks.chain import changed_statistics, commitments
+from groklab.studies.locks.timestamps import can_read_tokens, stamped_time, token_path
+from groklab.studies.protocol.folder import Folder
+from groklab.studies.protocol.schema import Group
 
 
 def group_runs(group: Group, trained: Mapping[str, Run]) -> list[Run]:

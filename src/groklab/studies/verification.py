@@ -5,15 +5,20 @@ from pathlib import Path
 
 from groklab.errors import GroklabError, InputError
 from groklab.studies.documents import Document, differences, read_document
-from groklab.studies.drawing import check_draw
-from groklab.studies.evidence import Evidence, gather_evidence
-from groklab.studies.folder import Folder
-from groklab.studies.held_out import HeldOut
-from groklab.studies.locks import changed_statistics, code_hash, commitments
-from groklab.studies.statistics import Custom
-from groklab.studies.timestamps import can_read_tokens, require_extra, stamped_time, token_path
-from groklab.studies.verdicts import NO_PILOTS, judge
-from groklab.studies.written import check_amendments, check_page, earlier_results
+from groklab.studies.evidence.gathering import Evidence, gather_evidence
+from groklab.studies.held_out.answers import HeldOut
+from groklab.studies.held_out.drawing import check_draw
+from groklab.studies.hypotheses.statistics import Custom
+from groklab.studies.hypotheses.verdicts import NO_PILOTS, judge
+from groklab.studies.locks.chain import changed_statistics, code_hash, commitments
+from groklab.studies.locks.timestamps import (
+    can_read_tokens,
+    require_extra,
+    stamped_time,
+    token_path,
+)
+from groklab.studies.protocol.folder import Folder
+from groklab.studies.report_seals import check_amendments, check_page, earlier_results
 
 ROUNDING = 1e-7  # another SciPy or CPU may differ in the last digits
 _CONCLUSIONS = ("verdict", "statistic", "figures", "rule", "n", "n_undefined", "n_censored", "runs")

@@ -12,11 +12,11 @@ from groklab.runs.checkpoint import Checkpoint
 from groklab.sweeps import pools
 from groklab.sweeps.pools import Hardware, Pool
 from groklab.sweeps.worker import (
-    Crew,
     Device,
     Started,
     TrainingError,
     WorkerDiedError,
+    Workers,
     check_device,
     request_for,
 )
@@ -26,14 +26,14 @@ CONNECT_SECONDS = 10
 
 
 @cache
-def _crew(device: Device) -> Crew:
+def _workers(device: Device) -> Workers:
     check_device(device)
-    return Crew(device)
+    return Workers(device)
 
 
 def _advance(device: Device, request: bytes) -> list[Checkpoint]:
     """Runs on a Dask worker. It trains in a subprocess, as a local sweep does."""
-    return _crew(device).advance(request)
+    return _workers(device).advance(request)
 
 
 class DaskPool:

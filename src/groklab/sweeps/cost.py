@@ -1,8 +1,8 @@
 """The arithmetic in a step, and a rough time for it on the machine in docs/engine.md."""
 
 from groklab.config.schema import Config
-from groklab.engine.architecture import Architecture
 from groklab.engine.kernels import chosen_kernel
+from groklab.models.architecture import Architecture
 from groklab.tasks.build import checked_size
 from groklab.tasks.table import training_rows
 

@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any, Protocol
 
 from groklab.config.schema import Config
-from groklab.engine.architecture import Architecture
 from groklab.engine.kernels import available_kernels, chosen_kernel
 from groklab.errors import InputError, unknown
+from groklab.models.architecture import Architecture
 from groklab.runs.checkpoint import Checkpoint
-from groklab.sweeps.worker import ENVIRONMENTS, Crew, Device, Started, check_device, request_for
+from groklab.sweeps.worker import ENVIRONMENTS, Device, Started, Workers, check_device, request_for
 from groklab.tasks.build import build_table
 from groklab.tasks.table import training_rows
 
@@ -64,7 +64,7 @@ class Pool(Protocol):
 class LocalPool:
     def __init__(self, hardware: Hardware) -> None:
         self._device, self._cores = hardware.device, worker_count(hardware.jobs)
-        self._crew, self._threads = Crew(hardware.device), ThreadPoolExecutor(self.workers())
+        self._workers, self._threads = Workers(hardware.device), ThreadPoolExecutor(self.workers())
 
     def describe(self) -> str:
         return "the GPU" if self._device == "gpu" else f"{self._cores} core(s)"
@@ -78,10 +78,10 @@ class LocalPool:
     def submit(self, runs: Sequence[Started], unfinished: int) -> Future[list[Checkpoint]]:
         threads = max(1, min(self._cores, usable_cores()) // unfinished)  # shares out idle cores
         request = request_for(runs, SLICE_SECONDS[self._device], threads)
-        return self._threads.submit(self._crew.advance, request)
+        return self._threads.submit(self._workers.advance, request)
 
     def close(self) -> None:
-        self._crew.close()
+        self._workers.close()
         self._threads.shutdown()
 
 

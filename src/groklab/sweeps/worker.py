@@ -81,7 +81,7 @@ def request_for(runs: Sequence[Started], seconds: float, threads: int) -> bytes:
         raise TrainingError(f"A plug-in cannot be sent to a worker: {error}") from error
 
 
-class Crew:
+class Workers:
     """Workers, started as they are needed. Any number of threads may call `advance` at once."""
 
     def __init__(self, device: Device) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from groklab.config.expressions import SHARED_OPERATORS, Language
 from groklab.errors import InputError
+from groklab.parsing.expressions import SHARED_OPERATORS, Language
 from groklab.tasks.table import Table, all_operands
 
 MAX_BITS = 2048

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 from groklab.config.keys import KEYS, WATCHING_KEYS, Settings, flatten, to_config
 from groklab.config.schema import Config, TaskConfig
-from groklab.engine.architecture import Architecture
 from groklab.errors import InputError, Refusal
+from groklab.models.architecture import Architecture
 from groklab.runs.trace import TRACE_KEYS
 from groklab.tasks.build import build_table
 from groklab.tasks.measures import Description, describe

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from groklab.config.fingerprint import fingerprint
 from groklab.config.keys import flatten, to_config
 from groklab.config.presets import PRESETS
 from groklab.errors import InputError, Refusal, unknown
 from groklab.files import digest
+from groklab.plugins.fingerprint import fingerprint
 from groklab.runs.trace import TRACE_KEYS
 from groklab.theories.candidates import (
     baselines,

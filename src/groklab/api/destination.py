@@ -1,0 +1,76 @@
+"""Where a run that was trained outside groklab goes, and the config that it gets there."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from groklab.api.study import Study
+from groklab.api.training import Spec
+from groklab.config.keys import Settings
+from groklab.errors import InputError
+from groklab.files import check_folder
+from groklab.grids.imported import ImportedConfig, read_imported_settings
+from groklab.runs.run import Run
+from groklab.runs.store import Store
+from groklab.studies.evidence.importing import enter, place_of
+from groklab.studies.protocol.folder import PROTOCOL, Folder
+
+if TYPE_CHECKING:
+    from groklab.logs.reading import Log
+
+Place = Store | Study | str | Path
+
+
+class Destination:
+    """A store, or a study with its planned runs."""
+
+    def __init__(self, into: Place, specs: Iterable[Spec]) -> None:
+        path = into.path if isinstance(into, Store | Study) else Path(into).expanduser()
+        is_study = isinstance(into, Study) or (path / PROTOCOL).exists()
+        self.study = Folder(path) if is_study else None
+        self.store = self.study.store if self.study else Store(path)
+        self.settings, self.preset = read_imported_settings(specs)
+        check_folder(self.store.path)
+
+    def config(self, labels: Settings) -> ImportedConfig:
+        given = labels | self.settings
+        return place_of(self.study, given) if self.study else ImportedConfig.of(given, self.preset)
+
+    def configs(self, found: "Log") -> list[ImportedConfig]:
+        """One per run. Keys that were given beat what the log states, which beats a preset."""
+        own = [logged.stated | logged.settings for logged in found.runs]
+        for key, value in self.settings.items():
+            if len({settings[key] for settings in own if key in settings}) > 1:
+                raise InputError(
+                    f"The log's runs differ in {key}, so {key}={value} cannot hold for all. "
+                    "Leave it out."
+                )
+        return [self._reconciled(run.settings, run.stated, found.notes) for run in found.runs]
+
+    def _reconciled(self, labels: Settings, stated: Settings, notes: list[str]) -> ImportedConfig:
+        attached, taken = self.config(labels).settings, {}
+        for key, value in stated.items():
+            if key not in attached or math.isclose(value, attached[key], rel_tol=1e-5):
+                continue
+            theirs, ours = f"The log states {key}={value}", f"{key}={attached[key]}"
+            if key in self.settings:
+                note = f"{theirs}. Kept {ours}, as given."
+            elif key in labels:  # runs that share a seed are numbered
+                continue
+            elif self.study:
+                raise InputError(
+                    f"{theirs}, and the study plans {ours}. If that is right, give it."
+                )
+            else:
+                note, taken[key] = f"{theirs}, which replaces the preset's {attached[key]}.", value
+            notes += [note] * (note not in notes)
+        try:
+            return self.config(taken | labels)
+        except InputError as error:
+            raise InputError(f"{error} The log states it, so give the right value.") from None
+
+    def save(self, arrivals: list[tuple[ImportedConfig, Run]]) -> list[Run]:
+        if self.study:
+            return enter(self.study, arrivals)
+        return [self.store._finished(run.id) or self.store._save(run) for _, run in arrivals]

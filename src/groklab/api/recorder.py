@@ -1,0 +1,107 @@
+"""A recorder for a training loop of your own."""
+
+import json
+import math
+import reprlib
+import uuid
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self, SupportsFloat
+
+from groklab.api.destination import Destination, Place
+from groklab.api.training import Spec
+from groklab.errors import InputError
+from groklab.logs.names import parse_name
+from groklab.runs.imported import imported_run
+from groklab.runs.run import Run
+from groklab.runs.store import DEFAULT_STORE
+from groklab.runs.trace import TRACE_KEYS, rounded
+from groklab.studies.evidence.importing import refuse_if_taken
+
+
+class Recorder:
+    """Logs your own training loop into a store, or into its place in a locked study.
+
+    with Recorder({"seed": 0}, store="runs") as recorder:
+        recorder.log(step, train_acc=..., test_acc=...)
+    """
+
+    def __init__(self, *specs: Spec, store: Place = DEFAULT_STORE) -> None:
+        self._target = Destination(store, specs)
+        self._config = self._target.config({})
+        if self._target.study:
+            refuse_if_taken(self._target.study, self._config)
+        self._points: dict[int, dict[str, float]] = {}
+        self._names: set[str] = set()
+        # If the process is killed, `groklab import` reads this file.
+        self._journal = self._target.store.path / "recording" / f"{uuid.uuid4().hex}.jsonl"
+        self.run: Run | None = None
+
+    def log(self, step: SupportsFloat, **values: SupportsFloat | None) -> None:
+        """Accuracies are fractions, and None is a gap. Names of your own become further columns."""
+        at, earliest = _number("The step", step), next(reversed(self._points), 0)
+        if self.run or not (at.is_integer() and earliest <= at < 2**53):
+            cause = "is closed" if self.run else f"needs a whole step of {earliest} or more"
+            raise InputError(f"The recorder {cause}, and got step {at:.15g}.")
+        numbers = {k: rounded(_number(k, v)) for k, v in values.items() if v is not None}
+        for name in numbers.keys() & {"train_acc", "test_acc"}:
+            if not (0 <= numbers[name] <= 1 or math.isnan(numbers[name])):
+                raise InputError(f"{name}={numbers[name]:g} must be a fraction from 0 to 1.")
+        _refuse_other_spellings(self._names | values.keys())
+        self._names |= values.keys()
+        if not numbers:
+            return
+        self._points.setdefault(int(at), {}).update(numbers)
+        self._journal.parent.mkdir(parents=True, exist_ok=True)
+        with self._journal.open("a") as file:
+            file.write(json.dumps({"step": int(at), **numbers}) + "\n")
+
+    def close(self) -> Run:
+        """Store the run. Leaving the `with` block does this."""
+        return self.run or self._store(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        elif not self.run and any("test_acc" in point for point in self._points.values()):
+            # A study must not mistake a run that was cut off for one that spent its budget.
+            self._store(f"{kind.__name__}: {error}" if self._target.study else None)
+
+    def _store(self, error: str | None) -> Run:
+        names = dict.fromkeys(name for point in self._points.values() for name in point)
+        if "test_acc" not in names:
+            raise InputError("The recorder got no test_acc, so there is no run to store.")
+        ordered = sorted(names, key=lambda name: (*TRACE_KEYS, name).index(name))
+        columns = {name: [p.get(name, math.nan) for p in self._points.values()] for name in ordered}
+        run = imported_run(
+            self._config, {"step": list(self._points), **columns}, "step", "recorder"
+        )
+        if error:
+            run = replace(run, status="crashed", error=error)
+        (self.run,) = self._target.save([(self._config, run)])
+        self._journal.unlink(missing_ok=True)
+        return self.run
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # PyTorch raises RuntimeError
+        raise InputError(f"{name} must be a single number, not {reprlib.repr(value)}.") from None
+
+
+def _refuse_other_spellings(names: set[str]) -> None:
+    """No milestone is read from val_acc, and a loop should not learn that only at its end."""
+    for name in sorted(names):
+        parsed = parse_name(name)
+        ours = f"{parsed.split}_acc" if parsed.split else "test_acc"
+        if parsed.metric == "acc" and not (parsed.rest or parsed.derived or ours in names):
+            raise InputError(
+                f"The recorder reads milestones from train_acc and test_acc, and got {name}. "
+                f"Rename it, or log {ours} beside it."
+            )

@@ -1,0 +1,60 @@
+"""groklab import."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from groklab.api.importing import import_logs
+from groklab.cli.options import AsJson
+from groklab.cli.output import print_json, print_table
+from groklab.config.presets import PRESETS
+from groklab.errors import InputError
+from groklab.report.text import run_table
+from groklab.runs.store import DEFAULT_STORE
+
+app = Typer()
+
+
+def _column(what: str) -> Any:
+    return Option(metavar="COLUMN", help=what)
+
+
+@app.command("import")
+def import_(
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="FILE... [PRESET|FILE.toml] [KEY=VALUE]...",
+            help="Logs, then any config to attach. A preset makes it whole.",
+        ),
+    ],
+    store: Annotated[
+        Path, Option("--store", metavar="DIR", help="A store, or a locked study's folder.")
+    ] = DEFAULT_STORE,
+    step: Annotated[str | None, _column("The step axis, or 'row' to count rows.")] = None,
+    train_acc: Annotated[str | None, _column("The training accuracy, or 'none'.")] = None,
+    test_acc: Annotated[str | None, _column("The test accuracy.")] = None,
+    norm: Annotated[str | None, _column("The weight norm, or 'none'.")] = None,
+    run: Annotated[
+        str | None, _column("What tells runs apart, or 'none'. Commas join several.")
+    ] = None,
+    steps_per_epoch: Annotated[
+        float | None, Option(metavar="N", help="Turns epochs into steps.")
+    ] = None,
+    accuracy: Annotated[
+        str | None, Option(metavar="UNIT", help="percent or fraction, where the log is unclear.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read other people's training logs into the store."""
+    bases = [w for w in words if w.lower() in PRESETS or w.lower().endswith(".toml")]
+    # Log names often hold settings, as in wd=0.1.csv.
+    keys = [w for w in words if "=" in w and w not in bases and not Path(w[:255]).exists()]
+    files = [word for word in words if word not in bases and word not in keys]
+    if not files or len(bases) > 1:
+        raise InputError("`groklab import` takes one or more logs, and at most one preset or TOML.")
+    flags: dict[str, Any] = {"step": step, "train_acc": train_acc, "test_acc": test_acc}
+    flags |= {"norm": norm, "run": run, "steps_per_epoch": steps_per_epoch, "accuracy": accuracy}
+    runs = import_logs(files, *bases, *keys, store=store, **flags)
+    print_json([r.to_dict() for r in runs]) if as_json else print_table(run_table(runs))

@@ -1,0 +1,1 @@
+"""Compiled training with JAX, through the native kernel where it serves."""

@@ -1,1 +1,0 @@
-"""The models as pure JAX functions, each with its fold."""

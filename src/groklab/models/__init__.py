@@ -1,0 +1,1 @@
+"""The models. Only their arithmetic imports JAX, so that planning a sweep does not."""

@@ -1,0 +1,101 @@
+"""A causal transformer that reads "a b =" and answers at the last position."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from groklab.models.architecture import Architecture
+from groklab.models.fold import Fold, position_index
+from groklab.models.layers import ACTIVATIONS, Weights, bias_of, dense, layer_norm, product
+from groklab.models.transformer.first_block import ApplyFold, FirstBlock
+
+
+def _attend(model: Architecture, weights: Weights, block: str, queries: int, x: Array) -> Array:
+    """Attention from the last `queries` positions of x, which is [position, row, d_model]."""
+    length, rows, _ = x.shape
+    head_size = model.d_model // model.heads
+
+    def project(name: str, source: Array) -> Array:
+        return product(source, weights[f"{block}.{name}"]).reshape(-1, rows, model.heads, head_size)
+
+    query, key, value = project("query", x[-queries:]), project("key", x), project("value", x)
+    # Sequences are a few tokens long, where broadcasting beats thousands of tiny matrix products.
+    scores = (query[:, None] * key).sum(axis=-1) * head_size**-0.5
+    visible = jnp.tri(length, dtype=bool)[-queries:, :, None, None]
+    attention = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=1)
+    mixed = (attention[..., None] * value).sum(axis=1)
+    return product(mixed.reshape(queries, rows, model.d_model), weights[f"{block}.output"])
+
+
+def _feed_forward(model: Architecture, weights: Weights, block: str, x: Array) -> Array:
+    hidden = ACTIVATIONS[model.activation](dense(weights, f"{block}.up", x))
+    return dense(weights, f"{block}.down", hidden)
+
+
+def features(
+    model: Architecture, weights: Weights, operands: Array, apply: ApplyFold | None = None
+) -> Array:
+    """With `apply`, which evaluates a fold, the first block is folded."""
+
+    def residual(x: Array, norm: str, branch: Callable[[Array], Array]) -> Array:
+        update = branch(layer_norm(weights, norm, x) if model.norm == "pre" else x)
+        x = x[-len(update) :] + update
+        return layer_norm(weights, norm, x) if model.norm == "post" else x
+
+    if apply:
+        x = FirstBlock(model, weights, apply).outputs(operands)
+    else:
+        tokens = jnp.pad(operands.T, ((0, 1), (0, 0)), constant_values=model.tokens)
+        x = weights["embed"][tokens] + weights["position"][:, None]
+    for layer in range(bool(apply), model.layers):
+        block = f"block{layer}"
+        queries = 1 if layer == model.layers - 1 else len(x)  # only the last position is read
+        x = residual(x, f"{block}.attention_norm", partial(_attend, model, weights, block, queries))
+        x = residual(x, f"{block}.mlp_norm", partial(_feed_forward, model, weights, block))
+    return layer_norm(weights, "final_norm", x[-1]) if model.norm == "pre" else x[-1]
+
+
+def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
+    return features(model, weights, operands) @ weights["unembed"]
+
+
+def fold(model: Architecture, weights: Weights, operands: Array) -> tuple[Fold, Array]:
+    """One block without norm. Its only query is "=", so a score depends on one token alone.
+
+    The table has a row per (head, position, token). Attention weights add up to 1, so measuring
+    every input from "=" moves that token's own term into the bias.
+    """
+    heads, d = model.heads, model.d_model
+    query, key, value, output = (
+        weights[f"block0.{n}"] for n in ("query", "key", "value", "output")
+    )
+    up, unembed = weights["block0.up.weight"], weights["unembed"]
+
+    equals = weights["embed"][-1] + weights["position"][-1]
+    inputs = (weights["embed"][:-1] + weights["position"][:-1, None] - equals).reshape(-1, d)
+    slots = position_index(operands, model.tokens)
+
+    probes = (key * (equals @ query)).reshape(d, heads, -1).sum(axis=-1) * (d // heads) ** -0.5
+    scores = (inputs @ probes)[slots]  # [row, position, head]; the score of "=" is 0
+    attention = jax.nn.softmax(jnp.pad(scores, ((0, 0), (0, 1), (0, 0))), axis=1)[:, :-1]
+    index = slots[..., None] + len(inputs) * jnp.arange(heads, dtype=slots.dtype)
+
+    values = product(inputs, value).reshape(len(inputs), heads, -1).swapaxes(0, 1)
+
+    def table_into(matrix: Array) -> Array:
+        per_head = product(output, matrix).reshape(heads, d // heads, -1)
+        return product(values, per_head).reshape(heads * len(inputs), -1)
+
+    stream = equals + equals @ value @ output
+    folded = Fold(
+        table=table_into(up),
+        bias=dense(weights, "block0.up", stream),
+        readout=product(weights["block0.down.weight"], unembed),
+        skip=table_into(unembed),
+        out_bias=(stream + bias_of(weights, "block0.down")) @ unembed,
+        coef=attention.reshape(len(operands), -1),
+    )
+    return folded, index.reshape(len(operands), -1)

@@ -1,0 +1,1 @@
+"""Text that people write: delimited tables, and arithmetic."""

@@ -1,0 +1,1 @@
+"""Testing a frozen theory on runs that it never saw."""

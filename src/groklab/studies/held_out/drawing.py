@@ -1,0 +1,150 @@
+"""The third lock: held-out families from the freeze's hash, with their predictions."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from groklab.config.keys import flatten, to_config
+from groklab.config.randomness import Stream, random_state
+from groklab.config.schema import Config
+from groklab.errors import GroklabError, InputError, Refusal
+from groklab.studies.documents import Document, differences
+from groklab.studies.held_out.answers import as_frozen, committed_answers
+from groklab.studies.held_out.sampling import generator_fingerprint, sample_settings
+from groklab.studies.held_out.targets import fitting_configs
+from groklab.studies.locks.chain import (
+    draw_lock,
+    freeze_lock,
+    issue_lock,
+    protocol_lock,
+    refuse_second_issue,
+)
+from groklab.studies.locks.overlap import earlier_runs, stores_to_search
+from groklab.studies.protocol.folder import Folder
+from groklab.studies.protocol.schema import Draw
+from groklab.tasks.generator import new_families
+from groklab.tasks.relabelling import KnownFamilies
+from groklab.theories.fitting.likelihood import Fit, price_of
+from groklab.theories.fitting.pilots import planned_pilot
+from groklab.theories.inputs import Inputs
+from groklab.theories.theory import Theory
+
+RUNS_PER_SHAPE = 2
+TRIES_PER_FAMILY = 20
+ROUNDING = 0.005  # another machine may round a prediction the other way
+
+
+class _ChangedCodeError(GroklabError):
+    """The draw cannot be made here as the freeze meant it."""
+
+
+def _theory_of(entry: Document) -> Theory:
+    if theory := as_frozen(entry):
+        return theory
+    raise _ChangedCodeError(f"{entry['theory']} is not registered as it was when frozen.")
+
+
+def _candidates(folder: Folder, plan: Draw, freeze: Document) -> Iterator[list[Config]]:
+    """A family's runs at a time."""
+    seed = [int(freeze["hash"][start : start + 8], 16) for start in range(0, 64, 8)]
+    known = KnownFamilies(c.task for c in fitting_configs(folder) if isinstance(c, Config))
+    random = random_state(Stream.SETTINGS, *seed)
+    for family in new_families(random_state(Stream.FAMILIES, *seed), known):
+        runs = sample_settings(random, family, RUNS_PER_SHAPE)
+        yield list(map(to_config, islice(runs, plan.runs_per_family)))
+
+
+def _held_out(folder: Folder, plan: Draw, freeze: Document) -> tuple[list[Config], list[Config]]:
+    """All runs, and the slow ones. A family that would overfill a quota is passed over whole."""
+    entry = next(entry for entry in freeze["theories"] if entry["theory"] == freeze["theory"])
+    total = plan.families * plan.runs_per_family
+    runs: list[Config] = []
+    slow: list[Config] = []
+    for family in islice(_candidates(folder, plan, freeze), TRIES_PER_FAMILY * plan.families):
+        steps = committed_answers(_theory_of(entry), Fit(**entry["fit"]), family)["predictions"]
+        late = [
+            c for c, step in zip(family, steps, strict=True) if not step or step > plan.quick_steps
+        ]
+        quick = len(runs + family) - len(slow + late)
+        others = sum(config.model.kind != "transformer" for config in runs + family)
+        if (
+            quick <= plan.max_quick_share * total
+            and others <= (1 - plan.min_transformer_share) * total
+        ):
+            runs, slow = runs + family, slow + late
+        if len(runs) == total:
+            return runs, slow
+    raise GroklabError(f"Refusing: only {len(runs)} of {total} drawn runs fit prediction.draw.")
+
+
+def _pilots(entry: Document, runs: Iterable[Config]) -> Iterator[Config]:
+    theory = _theory_of(entry)
+    price = price_of(theory, entry)
+    assert price
+    for config in runs:
+        with suppress(Refusal):
+            yield planned_pilot(theory, Inputs._of(flatten(config.resolved())), price)
+
+
+def _draw(folder: Folder, plan: Draw, freeze: Document) -> Document:
+    if protocol_lock(folder)["generator"] != generator_fingerprint():
+        raise _ChangedCodeError("The generator of families is not the one that was locked.")
+    runs, slow = _held_out(folder, plan, freeze)
+    has_pilots = any(group.drawn == "pilots" for group in folder.protocol.runs.values())
+    planners = [entry for entry in freeze["theories"] if entry["pricing"] and has_pilots]
+    groups = {"all": runs, "slow": slow, "pilots": [p for e in planners for p in _pilots(e, runs)]}
+    ordered = sorted(runs, key=lambda config: config.id)
+    return {
+        "runs": {name: [flatten(c.resolved()) for c in group] for name, group in groups.items()},
+        "held_out": [config.id for config in ordered],
+        "theories": {
+            entry["theory"]: committed_answers(_theory_of(entry), Fit(**entry["fit"]), ordered)
+            for entry in freeze["theories"]
+            if entry["tier"] == "config"
+        },
+    }
+
+
+def _plan(folder: Folder) -> Draw | None:
+    return folder.protocol.prediction.draw if folder.protocol.prediction else None
+
+
+def rehearse_draw(folder: Folder, freeze: Document) -> None:
+    """With another seed, and unseen. After the freeze, a draw that fails cannot be mended."""
+    if plan := _plan(folder):
+        _draw(folder, plan, freeze | {"hash": "0" * 64})
+
+
+def draw_held_out(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Document:
+    if not (plan := _plan(folder)):
+        raise InputError(f"{folder.protocol_path} has no [prediction.draw], so nothing is drawn.")
+    refuse_second_issue(folder, "draw")
+    if not (freeze := freeze_lock(folder)):
+        raise GroklabError(
+            "Refusing: the seed is the freeze's hash. Run `groklab study freeze` first."
+        )
+    drawn = _draw(folder, plan, freeze)
+    configs = [to_config(run) for name in ("all", "pilots") for run in drawn["runs"][name]]
+    seen = earlier_runs(configs, stores_to_search(folder, other_stores), "held-out")
+    return issue_lock(
+        folder, "draw", {"freeze_lock": freeze["hash"], "already_seen": seen, **drawn}
+    )
+
+
+def check_draw(folder: Folder) -> str | None:
+    """Draws again, and raises if the lock holds anything else. Returns a note on what was done."""
+    lock, freeze, plan = draw_lock(folder), freeze_lock(folder), _plan(folder)
+    if not (lock and freeze and plan):
+        return None
+    try:
+        again = _draw(folder, plan, freeze)
+    except (_ChangedCodeError, InputError) as error:
+        return f"The draw was not repeated. {error}"
+    for part, tolerance in {"runs": 0, "held_out": 0, "theories": ROUNDING}.items():
+        if changed := differences({part: lock[part]}, {part: again[part]}, tolerance):
+            raise GroklabError(
+                f"{folder.lock_path('draw')} is not what the freeze gives, at {changed[0]}."
+            )
+    code = "the same" if lock["code"] == freeze["code"] else "other"
+    return f"The draw follows from the freeze's hash, and was made under {code} code."

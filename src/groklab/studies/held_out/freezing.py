@@ -1,0 +1,82 @@
+"""The second lock: a theory's constants and predictions, committed before the held-out runs."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from groklab.errors import GroklabError, InputError
+from groklab.files import digest
+from groklab.runs.run import Run
+from groklab.studies.documents import Document
+from groklab.studies.evidence.gathering import gather_evidence
+from groklab.studies.evidence.ledger import trace_hash
+from groklab.studies.held_out.answers import committed_answers
+from groklab.studies.held_out.drawing import rehearse_draw
+from groklab.studies.held_out.targets import check_prediction_plan, fitting_configs
+from groklab.studies.locks.chain import issue_lock, protocol_lock, refuse_second_issue
+from groklab.studies.locks.overlap import earlier_runs, overlap_rule, stores_to_search
+from groklab.studies.protocol.folder import Folder, earlier_studies
+from groklab.theories.fitting.cases import cases_of
+from groklab.theories.fitting.domain import fitted_domain
+from groklab.theories.fitting.likelihood import Fit
+from groklab.theories.registry import THEORIES, code_hash_of, find_theory
+from groklab.theories.scoring.validation import leaderboard, measured_noise
+
+
+def _corpus(folder: Folder) -> tuple[list[Run], list[Run]]:
+    """The runs to fit, and the pilots of some of them."""
+    trained: dict[str, Run] = {}
+    pilots: set[str] = set()
+    for study in (*earlier_studies(folder), folder):
+        trained |= gather_evidence(study).sound_runs()
+        pilots |= study.protocol.pilot_ids()
+    ids = {config.id for config in fitting_configs(folder)}
+    if missing := ids - trained.keys():
+        raise GroklabError(
+            f"Refusing: {len(missing)} of the {len(ids)} fitting runs are not trained. "
+            "`groklab study run` trains them, here and in any earlier study."
+        )
+    return [trained[id] for id in ids - pilots], [trained[id] for id in ids & pilots]
+
+
+def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Document:
+    """Every other known theory is frozen too, as a rival, so that none can be added afterwards."""
+    protocol = folder.protocol
+    if not protocol.prediction:
+        raise InputError(f"{folder.protocol_path}: prediction: only a study of a theory is frozen.")
+    first_lock = protocol_lock(folder)
+    refuse_second_issue(folder, "freeze")
+    configs = sorted(protocol.held_out_configs(), key=lambda config: config.id)
+    seen = earlier_runs(configs, stores_to_search(folder, other_stores), "held-out")
+    check_prediction_plan(folder)
+    if not protocol.forecast:
+        raise InputError(
+            f"{folder.protocol_path}: forecast: give the share that you expect, to freeze."
+        )
+    theory = find_theory(protocol.prediction.theory)
+    for name in protocol.forecast.others:
+        find_theory(name)
+    runs, pilots = _corpus(folder)
+    cases = cases_of(runs)
+    entries = leaderboard(THEORIES.values(), cases, cases_of(pilots))
+    for entry in entries:
+        rival = find_theory(entry["theory"])
+        entry |= committed_answers(rival, Fit(**entry["fit"]), configs)
+        entry["code_sha256"] = code_hash_of(rival)
+    content = {
+        "protocol_lock": first_lock["hash"],
+        "theory": theory.name,
+        "forecast": protocol.forecast.registered(),
+        "overlap_rule": overlap_rule(protocol),
+        "already_seen": seen,
+        "corpus": {
+            "runs": len(runs),
+            "families": len(entries[0]["in_sample"]["families"]),
+            "traces_sha256": digest({run.id: trace_hash(run) for run in runs}),
+            "noise": measured_noise(cases)._asdict(),
+            "domain": fitted_domain(theory, cases),
+        },
+        "held_out": [config.id for config in configs],
+        "theories": entries,
+    }
+    rehearse_draw(folder, content)
+    return issue_lock(folder, "freeze", content)

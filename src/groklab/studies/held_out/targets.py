@@ -1,0 +1,53 @@
+"""What a lock checks in a study that tests a theory."""
+
+from groklab.config.keys import flatten
+from groklab.errors import GroklabError, InputError
+from groklab.grids.imported import Planned
+from groklab.studies.hypotheses.statistics import OfTheory, Score
+from groklab.studies.hypotheses.verdicts import covered_configs
+from groklab.studies.locks.overlap import refuse_overlap
+from groklab.studies.protocol.folder import Folder, earlier_studies
+from groklab.theories.registry import find_theory
+from groklab.theories.scoring.noise import PUBLISHED_NOISE
+
+
+def fitting_configs(folder: Folder) -> list[Planned]:
+    earlier = [
+        c for study in earlier_studies(folder) for c in study.protocol.confirmatory_configs()
+    ]
+    return [*earlier, *folder.protocol.fitting_configs()]
+
+
+def check_prediction_plan(folder: Folder) -> None:
+    """Refuses overlapping sets, and a target that seed noise puts out of any theory's reach."""
+    protocol = folder.protocol
+    assert protocol.prediction
+    refuse_overlap(fitting_configs(folder), protocol.held_out_configs())
+    main = find_theory(protocol.prediction.theory)
+    if protocol.prediction.draw and main.tier != "config":
+        raise InputError(
+            f"prediction.theory: a draw needs a config theory, which {main.name} is not."
+        )
+    for hypothesis in protocol.hypotheses:
+        statistic, rule = hypothesis.statistic, hypothesis.rule
+        if isinstance(statistic, OfTheory):
+            list(map(find_theory, statistic.theories()))
+        if hypothesis.exploratory or not (rule and isinstance(statistic, Score)):
+            continue
+        if find_theory(statistic.theory or main).tier != "config":
+            continue
+        covered = (flatten(c.resolved()) for c in covered_configs(protocol, hypothesis))
+        attention = [settings.get("model.kind") == "transformer" for settings in covered]
+        if draw := protocol.prediction.draw:  # the mix with the highest ceiling that it allows
+            runs = draw.families * draw.runs_per_family
+            attention = [i < draw.min_transformer_share * runs for i in range(runs)]
+        ceiling = PUBLISHED_NOISE.ceiling(statistic.tolerance, attention)
+        target = max(rule.min or 0, rule.above or 0)
+        target /= len(attention) if rule.of == "right" else 1
+        if target > ceiling and rule.of != "counted":
+            raise GroklabError(
+                f"Refusing: {hypothesis.name} asks for {target:g} within ±{statistic.tolerance:g} "
+                f"dex, above the noise ceiling of {ceiling:.2f}. Seeds alone scatter these runs so "
+                "widely that no theory can do better from the config. Widen the tolerance or "
+                "lower the target."
+            )

@@ -1,0 +1,1 @@
+"""From runs to a statistic, and from a statistic to a verdict."""

@@ -1,0 +1,329 @@
+"""Statistics over runs. Each is a table in study.toml that knows how to compute itself."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from groklab.analysis import pairing
+from groklab.config.keys import KEYS, SEED_KEYS, KeyNames
+from groklab.errors import InputError
+from groklab.files import digest
+from groklab.studies.hypotheses.formulas import compile_formula
+from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
+from groklab.theories.scoring.noise import within_cells
+from groklab.theories.scoring.scores import FORMS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+CustomFunction = Callable[..., float | Mapping[str, float]]
+_CUSTOM: dict[str, CustomFunction] = {}
+
+
+class TomlTable(BaseModel):
+    """A table of study.toml."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def _valid_formula(text: str) -> str:
+    compile_formula(text, QUANTITIES)
+    return " ".join(text.split())
+
+
+Formula = Annotated[str, AfterValidator(_valid_formula)]
+
+
+def values_of(formula: str, runs: Sequence[Quantities]) -> NDArray[np.float64]:
+    return np.array(list(map(compile_formula(formula, QUANTITIES), runs)), float)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    figures: dict[str, float]  # a rule applies to the first, unless it names another
+    defined: NDArray[np.bool_]
+    per_run: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    bounds: tuple[float, float] | None = None  # of the first figure, whatever undefined runs hide
+
+
+class LineFit(TomlTable):
+    """Ordinary least squares over runs, on the values or on their logarithms."""
+
+    kind: Literal["loglog_slope", "regression"]
+    x: Formula
+    y: Formula
+
+    figures: ClassVar = ("slope", "standard_error", "intercept", "r2", "spearman")
+
+    def describe(self) -> str:
+        log = "log " if self.kind == "loglog_slope" else ""
+        return f"{log}{self.y} against {log}{self.x}"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        from scipy import stats
+
+        per_run = {"x": values_of(self.x, runs), "y": values_of(self.y, runs)}
+        points = np.array([per_run["x"], per_run["y"]])
+        if self.kind == "loglog_slope":
+            points = np.log(np.where(points > 0, points, np.nan))
+        defined = np.isfinite(points).all(axis=0)
+        x, y = points[:, defined]
+        found = [math.nan] * len(self.figures)
+        if len(x) >= 3 and np.ptp(x) > 0 and np.ptp(y) == 0:
+            found[:3] = 0.0, 0.0, y[0]  # a flat line fits exactly, and has no correlation
+        elif len(x) >= 3 and np.ptp(x) > 0:
+            fit = stats.linregress(x, y)
+            found = [fit.slope, fit.stderr, fit.intercept, fit.rvalue**2, stats.spearmanr(x, y)[0]]
+        return Measurement(
+            dict(zip(self.figures, map(float, found), strict=True)), defined, per_run
+        )
+
+
+class Ratio(TomlTable):
+    """The share of runs whose value lies within a range."""
+
+    kind: Literal["ratio"]
+    value: Formula
+    min: float | None = None
+    max: float | None = None
+    undefined: Literal["unknown", "fail"] = "unknown"
+
+    figures: ClassVar = ("share", "passing", "median")
+
+    @model_validator(mode="after")
+    def _has_a_range(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give min, max or both: the range in which a run passes")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+        return self
+
+    def describe(self) -> str:
+        low, high = (f"{self.min:g} ≤ " if self.min is not None else ""), self.max
+        return f"runs with {low}{self.value}" + (f" ≤ {high:g}" if high is not None else "")
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        values = values_of(self.value, runs)
+        defined = ~np.isnan(values)
+        low = -math.inf if self.min is None else self.min
+        high = math.inf if self.max is None else self.max
+        passing = int(((values >= low) & (values <= high)).sum())
+        unknown = int((~defined).sum()) if self.undefined == "unknown" else 0
+        median = float(np.median(values[defined])) if defined.any() else math.nan
+        figures = {"share": passing / len(runs), "passing": passing, "median": median}
+        bounds = figures["share"], (passing + unknown) / len(runs)
+        return Measurement(figures, defined, {"value": values}, bounds)
+
+
+class Count(TomlTable):
+    """The number of runs for which a condition is true."""
+
+    kind: Literal["count"]
+    condition: Formula
+
+    figures: ClassVar = ("count",)
+
+    def describe(self) -> str:
+        return f"runs where {self.condition}"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        values = values_of(self.condition, runs)
+        defined = ~np.isnan(values)
+        count = int(np.count_nonzero(values[defined]))
+        bounds = count, count + int((~defined).sum())
+        return Measurement({"count": count}, defined, {"value": values}, bounds)
+
+
+class Summary(TomlTable):
+    kind: Literal["summary"]
+    value: Formula
+
+    figures: ClassVar = ("mean", "sd", "median", "min", "max")
+
+    def describe(self) -> str:
+        return self.value
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        import pandas as pd
+
+        values = values_of(self.value, runs)
+        found = pd.Series(values).agg(["mean", "std", "median", "min", "max"]).tolist()
+        figures = dict(zip(self.figures, found, strict=True))
+        return Measurement(figures, ~np.isnan(values), {"value": values})
+
+
+class Scatter(TomlTable):
+    """The spread between seeds: pooled within cells, and the widest range in any one cell."""
+
+    kind: Literal["scatter"]
+    value: Formula
+
+    figures: ClassVar = ("sd", "widest_range")
+
+    def describe(self) -> str:
+        return f"{self.value} within cells"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        values = values_of(self.value, runs)
+        defined = ~np.isnan(values)
+        cells = [frozenset((run.settings | dict.fromkeys(SEED_KEYS)).items()) for run in runs]
+        found = within_cells(values[defined].tolist(), list(compress(cells, defined)))
+        return Measurement(dict(zip(self.figures, found, strict=True)), defined, {"value": values})
+
+
+class Paired(TomlTable):
+    """The median ratio of t_gen in the treated runs to t_gen in the others, seed by seed."""
+
+    kind: Literal["paired"]
+    treated: Formula
+
+    figures: ClassVar = pairing.FIGURES
+
+    @model_validator(mode="after")
+    def _arms_are_chosen_by_config(self) -> Self:
+        compile_formula(self.treated, KeyNames(KEYS))
+        return self
+
+    def describe(self) -> str:
+        return f"t_gen where {self.treated}, over t_gen of the same seed where not"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        is_treated = abs(values_of(self.treated, runs)) > 0
+        members = [pairing.Member(run.settings, run.run) for run in runs]
+        control, treated = (np.flatnonzero(is_treated == side) for side in (False, True))
+        arms = ([members[i] for i in arm] for arm in (control, treated))
+        untrained = runs[0].run is None
+        found = pairing.pair_up(*arms) if untrained or (len(control) and len(treated)) else []
+        if untrained and not found:
+            raise InputError("its two arms share no seed.")
+        pairs = [(control[i], treated[j]) for i, j in found]
+        figures = pairing.compare_pairs([(members[i], members[j]) for i, j in pairs])
+        bounds = (figures["ratio_min"], figures["ratio_max"]) if pairs else None
+        return Measurement(figures, np.isin(np.arange(len(runs)), pairs), bounds=bounds)
+
+
+class OfTheory(TomlTable):
+    """A statistic of the held-out runs under a frozen theory: by default, the study's own."""
+
+    theory: str | None = None
+
+    def theories(self) -> list[str]:
+        return [self.theory] if self.theory else []
+
+    def _share(self, hits: Sequence[bool | None], less: float = 0) -> Measurement:
+        right, counted = hits.count(True), len(hits) - hits.count(None)
+        share = right / counted - less if counted else math.nan
+        figures = {"share": share, "right": right, "counted": counted}
+        # The statistic itself says which runs count, so those that it leaves out hide nothing.
+        return Measurement(figures, np.array([h is not None for h in hits]), bounds=(share, share))
+
+
+class Score(OfTheory):
+    """The share that the theory gets right, less any rival's share of the same runs."""
+
+    kind: Literal["score"]
+    tolerance: float = Field(gt=0)
+    form: Literal["generalised", "strict", "pooled", "overall"] = "generalised"
+    minus: str | None = None
+
+    figures: ClassVar = ("share", "right", "counted")
+
+    def theories(self) -> list[str]:
+        return [name for name in (self.theory, self.minus) if name]
+
+    def describe(self) -> str:
+        who = f"{self.theory}, " if self.theory else ""
+        less = f", less the share of {self.minus}" if self.minus else ""
+        return f"{who}within ±{self.tolerance:g} dex, of {FORMS[self.form]}{less}"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        def hits(theory: str | None) -> list[bool | None]:
+            answers = [run.answers.get(theory) for run in runs]
+            return [a.hit(self.tolerance, self.form) if a else None for a in answers]
+
+        if not self.minus:
+            return self._share(hits(self.theory))
+        pairs = zip(hits(self.theory), hits(self.minus), strict=True)
+        own, rival = zip(*((None, None) if None in pair else pair for pair in pairs), strict=True)
+        return self._share(own, self._share(rival).figures["share"])
+
+
+class Coverage(OfTheory):
+    """The share of generalised runs that lie in the theory's 80% interval."""
+
+    kind: Literal["coverage"]
+
+    figures: ClassVar = ("share", "right", "counted")
+
+    def describe(self) -> str:
+        return f"inside the 80% interval of {self.theory or 'the theory'}"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        answers = [run.answers.get(self.theory) for run in runs]
+        return self._share([answer.covered if answer else None for answer in answers])
+
+
+class Custom(TomlTable):
+    """A function given to `register_statistic`, applied to the runs whose columns are defined."""
+
+    kind: Literal["custom"]
+    name: str
+    columns: dict[str, Formula] = Field(min_length=1)
+    options: dict[str, float | str | bool] = {}
+
+    figures: ClassVar = None  # known only once it has run
+
+    @property
+    def available(self) -> bool:
+        return self.name in _CUSTOM
+
+    def function(self) -> CustomFunction:
+        if not self.available:
+            raise InputError(
+                f"The statistic {self.name!r} is not registered. In Python, call "
+                f"groklab.register_statistic({self.name!r}, function), then use groklab.Study."
+            )
+        return _CUSTOM[self.name]
+
+    def source_hash(self) -> str | None:
+        try:
+            return digest(inspect.getsource(self.function()))
+        except (OSError, TypeError):  # typed at a prompt, or not a plain function
+            return None
+
+    def describe(self) -> str:
+        return f"{self.name} of {', '.join(self.columns.values())}"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        import pandas as pd
+
+        per_run = {name: values_of(formula, runs) for name, formula in self.columns.items()}
+        table: pd.DataFrame = pd.DataFrame(per_run)
+        defined = table.notna().all(axis=1).to_numpy()
+        found = self.function()(table[defined], **self.options) if defined.any() else math.nan
+        figures = found if isinstance(found, Mapping) else {"value": found}
+        return Measurement({name: float(v) for name, v in figures.items()}, defined, per_run)
+
+
+Statistic = Annotated[
+    LineFit | Ratio | Count | Summary | Scatter | Paired | Score | Coverage | Custom,
+    Field(discriminator="kind"),
+]
+
+
+def register_statistic(name: str, function: CustomFunction) -> None:
+    """Make `function` available to protocols as { kind = "custom", name = NAME, columns = {...} }.
+
+    It gets a DataFrame with those columns and a row per run, and any `options` as keywords.
+    It returns a number, or a dict of named numbers.
+    """
+    _CUSTOM[name] = function

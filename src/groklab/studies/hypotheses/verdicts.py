@@ -1,0 +1,83 @@
+"""Applies a hypothesis to the runs that it covers."""
+
+import math
+from collections.abc import Mapping
+
+from groklab.config.keys import flatten
+from groklab.grids.imported import Planned
+from groklab.runs.run import IMPORTED, Run
+from groklab.runs.trace import finite_or_none
+from groklab.studies.documents import Document
+from groklab.studies.hypotheses.quantities import Answers, Quantities
+from groklab.studies.hypotheses.rules import Verdict
+from groklab.studies.hypotheses.statistics import OfTheory, values_of
+from groklab.studies.protocol.schema import Hypothesis, Protocol
+
+NO_PILOTS = "Some pilot runs are not trained."
+
+
+def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Planned]:
+    ordered = sorted(protocol.configs_of(hypothesis.runs), key=lambda config: config.id)
+    if hypothesis.where is None:
+        return ordered
+    chosen = values_of(hypothesis.where, [Quantities(flatten(c.resolved())) for c in ordered])
+    return [config for config, keep in zip(ordered, chosen, strict=True) if abs(keep) > 0]
+
+
+def judge(
+    protocol: Protocol,
+    hypothesis: Hypothesis,
+    trained: Mapping[str, Run],
+    answers: Mapping[str, Answers] | None = None,
+) -> Document:
+    """`answers` holds the frozen theories' predictions, by run id."""
+    configs = covered_configs(protocol, hypothesis)
+    runs = [
+        trained[config.id].with_thresholds(hypothesis.mem_threshold, hypothesis.gen_threshold)
+        for config in configs
+        if config.id in trained
+    ]
+    statistic, rule = hypothesis.statistic, hypothesis.rule
+    figure = (rule and rule.of) or (statistic.figures or ["value"])[0]
+    figures: dict[str, float] = {}
+    points: list[Document] = []
+    verdict: Verdict | None = "undecided"
+    reason: str | None = f"{len(configs) - len(runs)} of its {len(configs)} runs are not trained."
+    if not configs:
+        reason = "Its runs have not been drawn, or the draw gave it none."
+    awaited = protocol.pilot_ids() - trained.keys() if isinstance(statistic, OfTheory) else ()
+    if runs:
+        measured = statistic.measure(
+            [Quantities(run._settings, run, (answers or {}).get(run.id, {})) for run in runs]
+        )
+        figures = measured.figures
+        figure = (rule and rule.of) or next(iter(figures))
+        points = [
+            {"id": run.id, "status": run.status, "defined": bool(measured.defined[i])}
+            | {name: finite_or_none(float(column[i])) for name, column in measured.per_run.items()}
+            for i, run in enumerate(runs)
+        ]
+        if len(runs) == len(configs) and awaited:
+            reason = NO_PILOTS
+        elif len(runs) == len(configs):
+            verdict, reason = rule.decide(measured) if rule else (None, None)
+    return {
+        "name": hypothesis.name,
+        "claim": hypothesis.claim,
+        "verdict": None if hypothesis.exploratory else verdict,
+        "meets_rule": {"holds": True, "fails": False}.get(verdict or ""),
+        "reason": reason,
+        "kind": statistic.kind,
+        "measures": statistic.describe(),
+        "figure": figure,
+        "statistic": finite_or_none(figures.get(figure, math.nan)),
+        "figures": {name: finite_or_none(value) for name, value in figures.items()},
+        "rule": rule.describe(figure) if rule else None,
+        "n": len(configs),
+        "n_undefined": sum(not point["defined"] for point in points),
+        "n_censored": sum(run.status in ("memorised", "underfit") for run in runs),
+        "n_imported": sum(run.engine == IMPORTED for run in runs),
+        "n_missing": len(configs) - len(runs),
+        "published": hypothesis.published or None,
+        "runs": points,
+    }

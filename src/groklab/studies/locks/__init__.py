@@ -1,0 +1,1 @@
+"""Commitments, made while their runs do not exist."""

@@ -1,0 +1,132 @@
+"""A lock is a hashed copy of a commitment, made while its runs do not exist."""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from groklab.errors import GroklabError, InputError
+from groklab.files import digest
+from groklab.studies.documents import Document, differences, hashed, read_document, write_document
+from groklab.studies.held_out.sampling import generator_fingerprint
+from groklab.studies.held_out.targets import check_prediction_plan
+from groklab.studies.hypotheses.statistics import Custom
+from groklab.studies.locks.overlap import earlier_runs, overlap_rule, stores_to_search
+from groklab.studies.locks.rehearsal import rehearse
+from groklab.studies.protocol.folder import Folder
+from groklab.studies.protocol.schema import Protocol
+
+
+def code_hash() -> str:
+    package = Path(__file__).parents[2]
+    sources = {
+        path.relative_to(package).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for pattern in ("*.py", "*.h", "*.cc")
+        for path in package.rglob(pattern)
+    }
+    return digest(sources)
+
+
+def custom_statistics(protocol: Protocol) -> list[Custom]:
+    return [h.statistic for h in protocol.hypotheses if isinstance(h.statistic, Custom)]
+
+
+def refuse_second_issue(folder: Folder, kind: str) -> None:
+    if folder.lock_path(kind).exists():
+        raise GroklabError(
+            f"{folder.lock_path(kind)} exists, and a lock is never issued twice. "
+            "Record a change of plan under [[amendments]]."
+        )
+
+
+def issue_lock(folder: Folder, kind: str, content: Document) -> Document:
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    code = {"groklab": version("groklab"), "sha256": code_hash()}
+    lock = hashed({"kind": kind, "created": created, "code": code, **content})
+    write_document(folder.lock_path(kind), lock)
+    return lock
+
+
+def lock_protocol(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Document:
+    protocol = folder.protocol
+    refuse_second_issue(folder, "protocol")
+    if all(hypothesis.exploratory for hypothesis in protocol.hypotheses):
+        raise InputError(
+            f"{folder.protocol_path}: hypotheses: all are exploratory, so none can be locked."
+        )
+    rehearse(protocol)
+    statistics = {custom.name: custom.source_hash() for custom in custom_statistics(protocol)}
+    configs = protocol.confirmatory_configs()
+    seen = earlier_runs(configs, stores_to_search(folder, other_stores), "confirmatory")
+    content = {"protocol": protocol.registered(), "already_seen": seen, "statistics": statistics}
+    if protocol.prediction:
+        check_prediction_plan(folder)
+    if protocol.prediction and protocol.prediction.draw:
+        content["generator"] = generator_fingerprint()
+    return issue_lock(folder, "protocol", content | {"overlap_rule": overlap_rule(protocol)})
+
+
+def protocol_lock(folder: Folder) -> Document:
+    """The study's lock, once it is shown to be whole and to match study.toml."""
+    path = folder.lock_path("protocol")
+    registered = folder.protocol.registered()
+    if not path.exists():
+        raise GroklabError(f"{path} does not exist. Run `groklab study lock {folder.path}` first.")
+    lock = read_document(path)
+    if changed := differences(lock.get("protocol"), registered):
+        raise GroklabError(
+            f"{folder.protocol_path} differs from {path} at {', '.join(changed[:5])}. Restore it. "
+            "Additions need exploratory = true, and a change of plan goes under [[amendments]]."
+        )
+    return lock
+
+
+def freeze_lock(folder: Folder) -> Document | None:
+    """The study's freeze, if it has one, once it is shown to follow the first lock."""
+    path, forecast = folder.lock_path("freeze"), folder.protocol.forecast
+    if not path.exists():
+        return None
+    lock = read_document(path)
+    if lock.get("protocol_lock") != protocol_lock(folder)["hash"]:
+        raise GroklabError(f"{path} follows another lock than {folder.lock_path('protocol')}.")
+    if changed := differences(lock["forecast"], forecast and forecast.registered()):
+        where = f"forecast.{changed[0]}".rstrip(".")
+        raise GroklabError(f"{folder.protocol_path} differs from {path} at {where}. Restore it.")
+    return lock
+
+
+def draw_lock(folder: Folder) -> Document | None:
+    """The study's draw, if it has one, once it is shown to follow the freeze."""
+    path = folder.lock_path("draw")
+    if not path.exists():
+        return None
+    lock, freeze = read_document(path), freeze_lock(folder)
+    if not freeze or lock.get("freeze_lock") != freeze["hash"]:
+        raise GroklabError(f"{path} follows another lock than {folder.lock_path('freeze')}.")
+    return lock
+
+
+def awaited_lock(folder: Folder) -> str | None:
+    """The next lock that the held-out runs wait for."""
+    plan = folder.protocol.prediction
+    needed = ["freeze", *["draw"] * bool(plan.draw)] if plan else []
+    return next((kind for kind in needed if not folder.lock_path(kind).exists()), None)
+
+
+def commitments(folder: Folder) -> Document | None:
+    """The freeze, with the held-out runs and predictions that a draw added to it."""
+    freeze, draw = freeze_lock(folder), draw_lock(folder)
+    if not (freeze and draw):
+        return freeze
+    theories = [entry | draw["theories"].get(entry["theory"], {}) for entry in freeze["theories"]]
+    return freeze | {"held_out": draw["held_out"], "theories": theories}
+
+
+def changed_statistics(folder: Folder) -> set[str]:
+    recorded = protocol_lock(folder)["statistics"]
+    return {
+        custom.name
+        for custom in custom_statistics(folder.protocol)
+        if custom.available and recorded.get(custom.name) not in (None, custom.source_hash())
+    }

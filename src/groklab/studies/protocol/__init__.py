@@ -1,0 +1,1 @@
+"""study.toml, and the folder that holds it."""

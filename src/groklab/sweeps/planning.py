@@ -1,0 +1,75 @@
+"""What a sweep would cost, and which of its budgets are too short, without training."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from groklab.config.keys import SEED_KEYS, flatten
+from groklab.config.schema import Config
+from groklab.engine.schedule import last_step
+from groklab.errors import InputError
+from groklab.runs.store import Store
+from groklab.sweeps.cost import seconds_per_step
+from groklab.theories.answering.predicting import FittedTheory, Prediction, shipped_theory
+
+MIN_SECONDS = 0.01
+
+
+def _budget_warning(budget: int, prediction: Prediction) -> str | None:
+    if not (prediction.t_gen and prediction.interval) or budget >= prediction.interval[1]:
+        return None
+    how = "is probably" if budget < prediction.t_gen else "may be"
+    return f"train.steps={budget} {how} too short. {prediction.budget} is safer."
+
+
+def _cell_plan(config: Config, theory: FittedTheory) -> dict[str, Any]:
+    try:
+        prediction = theory._predict(config)
+    except InputError as error:  # too large to describe, which is no bar to training it
+        prediction = Prediction(theory=theory.theory.name, refused=str(error))
+    steps = last_step(prediction.t_gen, config.train)
+    return {
+        "prediction": prediction.to_dict(),
+        "steps": steps,
+        "seconds": round(steps * seconds_per_step(config), 2),
+        "warning": _budget_warning(config.train.steps, prediction),
+    }
+
+
+@lru_cache(maxsize=256)
+def _cell_seconds(config: Config) -> float:
+    return float(_cell_plan(config, shipped_theory())["seconds"]) + MIN_SECONDS
+
+
+def expected_seconds(config: Config) -> float:
+    """On one core, by the default theory. A run that it refuses is expected to use its budget."""
+    return _cell_seconds(config.model_copy(update=dict.fromkeys(SEED_KEYS, 0)))
+
+
+def plan_sweep(
+    configs: Sequence[Config], store: Store, theory: FittedTheory, workers: int, force: bool
+) -> dict[str, Any]:
+    """`steps` and `seconds` are per run in a cell, and totals at the top."""
+    first: dict[tuple[Any, ...], Config] = {}
+    missing: Counter[tuple[Any, ...]] = Counter()
+    for config in configs:
+        cell = tuple(
+            item for item in flatten(config.resolved()).items() if item[0] not in SEED_KEYS
+        )
+        first.setdefault(cell, config)
+        missing[cell] += force or not store._has_finished(config.id)
+    cells = [
+        {"settings": dict(cell), "to_train": missing[cell], **_cell_plan(config, theory)}
+        for cell, config in first.items()
+    ]
+    seconds = sum(cell["to_train"] * cell["seconds"] for cell in cells)
+    longest = max((cell["seconds"] for cell in cells if cell["to_train"]), default=0)
+    return {
+        "runs": len(configs),
+        "to_train": missing.total(),
+        "steps": sum(cell["to_train"] * cell["steps"] for cell in cells),
+        "seconds": round(max(seconds / workers, longest), 1),
+        "workers": workers,
+        "cells": cells,
+    }

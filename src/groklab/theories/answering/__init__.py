@@ -1,0 +1,1 @@
+"""A fitted theory's answer for one config."""

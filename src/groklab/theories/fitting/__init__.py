@@ -1,0 +1,1 @@
+"""From runs to a theory's constants."""

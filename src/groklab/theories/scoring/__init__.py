@@ -1,0 +1,1 @@
+"""How well a theory predicts, and how well any could."""

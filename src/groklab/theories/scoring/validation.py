@@ -1,0 +1,166 @@
+"""Cross-validation: how a theory does on families and settings that its fit never saw."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from groklab.theories.fitting.cases import Case, with_families_merged
+from groklab.theories.fitting.likelihood import fit_theory, price_of
+from groklab.theories.fitting.reading import Reading, read_cases
+from groklab.theories.scoring.noise import PUBLISHED_NOISE, Noise, within_cells
+from groklab.theories.scoring.scores import (
+    MAIN_TOLERANCE,
+    Answered,
+    answer,
+    errors_of,
+    family_of,
+    grouped,
+    main_rung,
+    score,
+    share,
+)
+from groklab.theories.theory import Theory
+
+AXES: dict[str, Callable[[Case], Hashable]] = {
+    "size": lambda case: case.inputs.task.tokens,
+    "fraction": lambda case: case.inputs.fraction,
+    "lr": lambda case: case.inputs.config.get("optimizer.lr"),
+    "decay": lambda case: case.inputs.config.get("optimizer.weight_decay"),
+    "model": lambda case: case.inputs.config.get("model.kind"),
+    "depth": lambda case: case.inputs.config.get("model.layers"),
+}
+MIN_REPLICATES = 10
+MAX_FOLDS = 20
+
+
+def leave_out(
+    theory: Theory, readings: Sequence[Reading], level: Callable[[Case], Hashable]
+) -> list[Answered]:
+    """Each case's answer from a fit without any case of its level. Empty if there is one level.
+
+    Levels past MAX_FOLDS share folds, which are dealt out from the largest level down.
+    """
+    sizes = Counter(level(reading.case) for reading in readings)
+    folds = {name: rank % MAX_FOLDS for rank, (name, _) in enumerate(sizes.most_common())}
+    levels = [folds[level(reading.case)] for reading in readings]
+    answers = []
+    for held in dict.fromkeys(levels) if len(set(levels)) > 1 else ():
+        fit = fit_theory(theory, [r for r, at in zip(readings, levels, strict=True) if at != held])
+        answers += [
+            answer(theory, fit, r) for r, at in zip(readings, levels, strict=True) if at == held
+        ]
+    return answers
+
+
+def _interval(families: Iterable[Sequence[Answered]]) -> list[float] | None:
+    """Dex to add to a prediction for an 80% interval, as if every family had as many runs."""
+    weighted = [(error, 1 / len(family)) for family in families for error in errors_of(family)]
+    if not weighted:
+        return None
+    errors, weights = np.transpose(weighted)
+    low, high = np.quantile(-errors, [0.1, 0.9], weights=weights, method="inverted_cdf")
+    return [round(min(float(low), 0), 4), round(max(float(high), 0), 4)]
+
+
+def _covered(families: dict[str, list[Answered]]) -> dict[str, list[bool]]:
+    """Whether each run lies in the interval that the other families' errors give."""
+    covered = {}
+    for name, own in families.items():
+        if interval := _interval(theirs for other, theirs in families.items() if other != name):
+            covered[name] = [interval[0] <= -error <= interval[1] for error in errors_of(own)]
+    return covered
+
+
+def _mean(flags: Sequence[bool]) -> float | None:
+    return sum(flags) / len(flags) if flags else None
+
+
+def measured_noise(cases: Sequence[Case]) -> Noise:
+    """The spread between seeds in these runs, or the published one where they hold too few."""
+
+    def spread(attention: bool, published: float) -> float:
+        chosen = [c for c in cases if c.run.t_gen and c.inputs.has_attention == attention]
+        cells = [case.cell for case in chosen]
+        if len(cells) - len(set(cells)) < MIN_REPLICATES:
+            return published
+        return (
+            round(within_cells([math.log10(c.run.t_gen or 1) for c in chosen], cells)[0], 4)
+            or published
+        )
+
+    return Noise(spread(False, PUBLISHED_NOISE.mlp), spread(True, PUBLISHED_NOISE.transformer))
+
+
+def _evaluate(theory: Theory, cases: Sequence[Case], pilots: Sequence[Case]) -> dict[str, Any]:
+    """A theory's fit to all cases, with its scores in and out of sample."""
+    base = theory.priced_by
+    priced = {"pricing": asdict(fit_theory(base, read_cases(base, cases))) if base else None}
+    readings = read_cases(theory, cases, [*cases, *pilots], price_of(theory, priced))
+    fit = fit_theory(theory, readings)
+    noise = measured_noise(cases) if theory.tier == "config" else None
+    in_sample = [answer(theory, fit, reading) for reading in readings]
+    by_family = leave_out(theory, readings, family_of)
+    # A family with most of the runs takes the fit's support with it when left out.
+    dominant = [name for name, n in Counter(map(family_of, cases)).items() if n > len(cases) / 2]
+    families = grouped(by_family, family_of)
+    covered = _covered(families)
+    axes = {
+        axis: share(leave_out(theory, readings, level), MAIN_TOLERANCE, "generalised")
+        for axis, level in AXES.items()
+    }
+    return {
+        "theory": theory.name,
+        "tier": theory.tier,
+        "formula": theory.formula,
+        "fit": asdict(fit),
+        **priced,
+        "in_sample": score(in_sample, noise),
+        "leave_one_family_out": score(
+            [a for a in by_family if family_of(a[0]) not in dominant], noise
+        )
+        | {"without": dominant, "with_all": share(by_family, MAIN_TOLERANCE, "generalised")},
+        "leave_one_axis_out": axes,
+        "interval": _interval(families.values()),
+        "interval_coverage": _mean(
+            [c for name in covered if name not in dominant for c in covered[name]]
+        ),
+        "interval_coverage_with_all": _mean([c for flags in covered.values() for c in flags]),
+    }
+
+
+def leaderboard(
+    theories: Iterable[Theory], cases: Sequence[Case], pilots: Sequence[Case] = ()
+) -> list[dict[str, Any]]:
+    """Best first. Refusals count as misses in the ranking, or refusing hard runs would pay.
+
+    `pilots` are runs that a pilot theory may see, and that no theory is fitted to.
+    """
+    cases = with_families_merged(cases)
+
+    def merit(entry: dict[str, Any]) -> list[float]:
+        return [
+            main_rung(entry[key])["strict"] or 0 for key in ("leave_one_family_out", "in_sample")
+        ]
+
+    return sorted(
+        (_evaluate(theory, cases, pilots) for theory in theories), key=merit, reverse=True
+    )
+
+
+def headline(entry: dict[str, Any]) -> dict[str, Any]:
+    """A leaderboard entry's main figures: shares of generalised runs within ±0.30 dex."""
+    family_out, fit = entry["leave_one_family_out"], entry["fit"]
+    axes = [value for value in entry["leave_one_axis_out"].values() if value is not None]
+    return {
+        "theory": entry["theory"],
+        "tier": entry["tier"],
+        "constants": len(fit["constants"].keys() - set(fit["unidentified"])),
+        "in_sample": main_rung(entry["in_sample"])["generalised"],
+        "family_out": main_rung(family_out)["generalised"],
+        "worst_axis": min(axes, default=None),
+        "held_out": main_rung(entry["held_out"])["generalised"] if "held_out" in entry else None,
+    } | {key: family_out[key] for key in ("n_scored", "n_refused", "n_apart")}
