@@ -12,7 +12,7 @@ from groklab.studies.protocol.schema import Protocol, read_protocol
 
 PROTOCOL = "study.toml"
 LOCK_KINDS = ("protocol", "freeze", "draw")
-_SHIPPED = Path(__file__).parents[1] / "bundled"  # a wheel has it; a checkout has studies/
+_SHIPPED = Path(__file__).parents[2] / "bundled" / "studies"  # a checkout has studies/ instead
 _BUNDLED = _SHIPPED if _SHIPPED.is_dir() else Path(__file__).parents[4] / "studies"
 _TEMPLATE = Path(__file__).with_name("template.toml")
 
