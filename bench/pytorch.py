@@ -9,6 +9,7 @@ from torch.nn import functional
 from groklab.config.schema import Config, OptimizerConfig
 from groklab.models.architecture import Architecture
 from groklab.models.initial import initial_weights
+from groklab.models.registry import architecture_of
 from groklab.tasks.build import build_table
 
 Weights = dict[str, Tensor]
@@ -65,7 +66,7 @@ class TorchTrainer:
 
     def __init__(self, config: Config, *, compiled: bool = False) -> None:
         table = build_table(config.task)
-        model = Architecture.of(config, table)
+        model = architecture_of(config)
         dtype = torch.float64 if config.train.precision == "float64" else torch.float32
         self.weights: Weights = {
             name: nn.Parameter(torch.tensor(array, dtype=dtype))

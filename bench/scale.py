@@ -10,6 +10,8 @@ from pathlib import Path
 
 import groklab
 from groklab.api.training import configs_of
+from groklab.runs.run import columns_of
+from groklab.runs.store import writable
 from groklab.sweeps.worker import ONE_CORE
 
 COMMAND = [sys.executable, "-m", "groklab"]
@@ -52,13 +54,11 @@ def two_cores() -> None:
 
 def large_store() -> None:
     """Copies of a real run under other seeds."""
-    run, store = groklab.train("mlp", progress=False), groklab.Store("large")
-    trace = run._columns
+    run, store = groklab.train("mlp", progress=False), writable("large")
+    trace = columns_of(run)
     for first, size in ((0, 1000), (1000, 10_000)):
         for config in configs_of(["mlp", f"seed={first}..{size - 1}"]):
-            store._save(
-                replace(run, id=config.id, config=config.resolved(), _load_trace=trace.copy)
-            )
+            store.save(replace(run, id=config.id, config=config.resolved(), _load_trace=trace.copy))
         for flags in ([], ["--json"]):
             seconds, peak = min(measured("runs", "--store", "large", *flags) for _ in range(2))
             print(f"{' '.join(['runs', *flags])} on {size:,} runs: {seconds:.2f} s, {peak:.0f} MB")

@@ -9,10 +9,9 @@ import numpy as np
 from groklab.api.training import configs_of
 from groklab.cli.output import print_table
 from groklab.engine.loop import advance
-from groklab.models import mlp
-from groklab.models.architecture import Architecture
 from groklab.models.fold import fold_outputs
-from groklab.models.transformer import forward as transformer
+from groklab.models.forward_pass import Pass
+from groklab.models.registry import architecture_of
 from groklab.report.text import TextTable
 from groklab.tasks.build import build_table
 
@@ -23,12 +22,11 @@ RUNS = {"nanda": "0,200,1000,3000,5000,end", "mlp": "0,200,1000,2000,end"}
 def rows_for(preset: str) -> list[list[str]]:
     (config,) = configs_of([preset, f"measure.save_weights={RUNS[preset]}"])
     table = build_table(config.task)
-    model = Architecture.of(config, table)
+    model = architecture_of(config)
     train = table.split(config.task.train_fraction, config.split_seed)[0]
-    fold_of = transformer.fold if model.kind == "transformer" else mlp.fold
     rows = []
     for step, weights in advance(config).saved_weights.items():
-        fold, index = fold_of(model, jax.device_put(weights), table.operands[train])
+        fold, index = model.entry.fold(Pass(model, jax.device_put(weights)), table.operands[train])
         units = np.eye(model.width, dtype="float32")
         hidden = fold._replace(readout=units, skip=fold.skip[:0, :0], out_bias=0 * fold.bias)
         active = np.array(fold_outputs(hidden, index, "relu")) > 0

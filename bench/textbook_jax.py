@@ -10,6 +10,7 @@ from groklab.config.schema import Config
 from groklab.models.architecture import Architecture
 from groklab.models.initial import initial_weights
 from groklab.models.layers import ACTIVATIONS, Weights, layer_norm
+from groklab.models.registry import architecture_of
 from groklab.tasks.build import build_table
 
 
@@ -47,7 +48,7 @@ class JaxTrainer:
 
     def __init__(self, config: Config) -> None:
         table, own = build_table(config.task), config.optimizer
-        model = Architecture.of(config, table)
+        model = architecture_of(config)
         forward = transformer if model.kind == "transformer" else mlp
         split = table.split(config.task.train_fraction, config.split_seed)
         self.train, self.test = ((table.operands[rows], table.labels[rows]) for rows in split)

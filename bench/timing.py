@@ -15,7 +15,7 @@ from bench.pytorch import TorchTrainer
 from bench.textbook_jax import JaxTrainer
 from groklab.api.training import configs_of
 from groklab.config.schema import Config
-from groklab.engine.loop import Trainer
+from groklab.engine.loop import Loop
 from groklab.sweeps.cost import product_flops
 
 LOG_EVERY = 25
@@ -32,9 +32,22 @@ def milliseconds(action: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - began) / count
 
 
+class Trainer:
+    """groklab's own loop, by the time that it records for a slice."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._loop = config, Loop()
+        (self._at,) = self._loop.advance([(config, None)], 0)
+
+    def milliseconds_per_step(self) -> float:
+        before = self._at
+        (self._at,) = self._loop.advance([(self._config, before)], SECONDS_PER_TURN)
+        return 1000 * (self._at.seconds - before.seconds) / (self._at.step - before.step)
+
+
 def per_step(trainer: Trainer | TorchTrainer | JaxTrainer) -> float:
     if isinstance(trainer, Trainer):
-        return milliseconds(partial(trainer.train_for, 0)) / LOG_EVERY
+        return trainer.milliseconds_per_step()
     plain, logged = (milliseconds(partial(trainer.step, measure=flag)) for flag in (False, True))
     return ((LOG_EVERY - 1) * plain + logged) / LOG_EVERY
 
@@ -52,7 +65,7 @@ def time_config(config: Config) -> dict[str, float]:
         "eager": TorchTrainer(config),
         "compiled": TorchTrainer(config, compiled=True),
         "JAX": JaxTrainer(config),
-        "groklab": Trainer(config, None),
+        "groklab": Trainer(config),
     }
     # The first round compiles, and is dropped.
     _, *rounds = ({n: per_step(t) for n, t in trainers.items()} for _ in range(1 + ROUNDS))

@@ -9,6 +9,8 @@ os.environ.update(ONE_CORE)
 import pytest
 from hypothesis import settings
 
+from groklab.grids.resolving import REGISTRIES
+
 # A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -24,3 +26,10 @@ def own_program_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_plugins():
+    yield
+    for registry in REGISTRIES.values():
+        registry.forget_plugins()

@@ -13,10 +13,12 @@ import psutil
 
 from groklab.api.training import configs_of
 from groklab.cli.main import main
-from groklab.engine.provenance import provenance
+from groklab.engine.provenance import jax_provenance
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.run import finished_run
 from groklab.runs.trace import TRACE_KEYS
+from groklab.sweeps import serving
+from groklab.sweeps.requests import Packer
 
 ROOT = Path(__file__).parent.parent
 TINY = ("task.p=7", "model.width=16", "train.steps=30")
@@ -39,7 +41,7 @@ def make_trace(steps, **columns):
 
 def make_run(config, trace, lock=None):
     last = trace["step"][-1]
-    return finished_run(config, Checkpoint(last, last, 1.0, trace, provenance(None), []), lock)
+    return finished_run(config, Checkpoint(last, last, 1.0, trace, jax_provenance(None), {}), lock)
 
 
 def grokking_trace(t_mem=10, t_gen=100, end=200):
@@ -78,6 +80,18 @@ def cli(*arguments):
 def spawn(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([*COMMAND, *arguments], text=True, **pipes)
+
+
+def on_each_slice(monkeypatch, change):
+    """`change(runs, seconds, device, threads)` returns the runs to send instead."""
+
+    def request(packer, function, arguments, *rest):
+        if function is serving.advance:
+            arguments = change(*arguments), *arguments[1:]
+        return original(packer, function, arguments, *rest)
+
+    original = Packer.request
+    monkeypatch.setattr(Packer, "request", request)
 
 
 def wait_until(condition):

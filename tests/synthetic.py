@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import groklab
+from groklab.runs.store import writable
 from groklab.studies.evidence.running import registering_locks
 from groklab.studies.protocol.folder import Folder
 from tests.helpers import make_run, make_trace
@@ -48,7 +49,7 @@ def fill(study, trace_of=norm_account):
     locks = registering_locks(folder)
     for config in folder.protocol.configs():
         if locks.get(config.id, "exploratory"):
-            study.store._save(make_run(config, trace_of(config), locks.get(config.id)))
+            writable(study.store).save(make_run(config, trace_of(config), locks.get(config.id)))
     study.run()
     return study
 

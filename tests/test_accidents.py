@@ -13,15 +13,17 @@ import pytest
 import groklab
 from groklab.api.training import configs_of
 from groklab.engine.loop import advance
+from groklab.runs.run import columns_of
+from groklab.runs.store import writable
 from tests.helpers import COMMAND, TINY, grokking_trace, make_run, spawn, wait_until
 
 
 def stored():
-    return {path.name: path.read_bytes() for path in groklab.Store()._files()}
+    return {path.name: path.read_bytes() for path in writable("runs")._files()}
 
 
 def assert_whole(specs):
-    runs = {run.id: run._columns for run in groklab.Store().runs()}
+    runs = {run.id: columns_of(run) for run in writable("runs").runs()}
     assert runs == {config.id: advance(config).trace for config in configs_of(specs)}
 
 
@@ -30,7 +32,7 @@ def test_twenty_kills_at_random_moments(caplog):
     for _ in range(20):
         with spawn("sweep", *specs, "--jobs", "1", "--json") as sweep:
             # Runs finish every few milliseconds, so some kills land in the middle of a write.
-            wait_until(lambda: len(groklab.Store()._files()) > len(before))  # noqa: B023
+            wait_until(lambda: len(writable("runs")._files()) > len(before))  # noqa: B023
             time.sleep(moments.uniform(0, 0.03))
             family = [psutil.Process(sweep.pid), *psutil.Process(sweep.pid).children()]
             for process in family:
@@ -73,7 +75,7 @@ def test_a_listing_holds_no_trace_in_memory():
     def bytes_per_run(folder, end):
         store = groklab.Store(folder)
         for config in configs_of(["seed=0..49"]):
-            store._save(make_run(config, grokking_trace(end=end)))
+            store.save(make_run(config, grokking_trace(end=end)))
         tracemalloc.start()
         runs = store.runs()
         held = tracemalloc.get_traced_memory()[0]

@@ -1,15 +1,15 @@
 """The GPU's path, on the CPU: runs of one shape trained together under vmap."""
 
-import math
-
 import pytest
 
 import groklab
 from groklab.api.training import configs_of
-from groklab.engine import batch
-from groklab.engine.loop import Trainer, advance
+from groklab.engine.jax_backend import backend
+from groklab.engine.jax_backend.program import Program
+from groklab.engine.loop import Loop, advance
+from groklab.runs.run import columns_of
 from groklab.sweeps import pools, worker
-from tests.helpers import TINY, assert_close, cli, config_of
+from tests.helpers import TINY, assert_close, cli, config_of, on_each_slice
 
 EXACT = "train.precision=float64"
 TRANSFORMER = ("transformer", "model.d_model=8", "model.heads=2", *TINY)
@@ -19,6 +19,15 @@ TRANSFORMER = ("transformer", "model.d_model=8", "model.heads=2", *TINY)
 def gpu_stands_for_the_cpu(monkeypatch):
     monkeypatch.setenv("GROKLAB_KERNEL", "none")
     monkeypatch.setitem(worker.ENVIRONMENTS, "gpu", worker.GPU | worker.ONE_CORE)
+
+
+def finished_together(runs):
+    """The end of each run, and the size of each batch on the way."""
+    ends, sizes = {config.id: start for config, start in runs}, []
+    while live := [(c, ends[c.id]) for c, _ in runs if not (ends[c.id] and ends[c.id].finished)]:
+        sizes.append(len(live))
+        ends |= {c.id: end for (c, _), end in zip(live, Loop().advance(live), strict=True)}
+    return list(ends.values()), sizes
 
 
 def assert_same_trace(found, expected):
@@ -33,28 +42,24 @@ def assert_same_trace(found, expected):
         (*TINY[:2], "train.steps=12,60", "train.log_every=auto,7", "optimizer.lr=0.01,0.03"),
         (*TINY, "task.name=firstarg,modadd", "optimizer.lr=0.1", "train.gen_threshold=0.5"),
         (*TRANSFORMER, "train.batch_size=8", "seed=0..2"),
+        (*TINY, "model.dropout=0.2", "measure.layer_norms=true", "seed=0,1"),
     ],
 )
 def test_runs_in_a_batch_follow_their_single_selves(specs):
     configs = configs_of([*specs, EXACT])
-    ends = batch.advance_together([(config, None) for config in configs], math.inf)
+    ends, _ = finished_together([(config, None) for config in configs])
     for config, end in zip(configs, ends, strict=True):
         alone = advance(config)
         assert end.finished
         assert_same_trace(end.trace, alone.trace)
-        assert_close(end.arrays[0], alone.arrays[0], 1e-9)
+        first = next(iter(alone.arrays))
+        assert_close(end.arrays[first], alone.arrays[first], 1e-9)
 
 
-def test_runs_at_different_steps_share_a_batch_and_finished_ones_retire(monkeypatch):
-    def note(self, seconds):
-        sizes.append(len(self.trainers))
-        return train(self, seconds)
-
-    sizes, train = [], batch._Batch.train_until_half_finish
-    monkeypatch.setattr(batch._Batch, "train_until_half_finish", note)
+def test_runs_at_different_steps_share_a_batch_and_finished_ones_retire():
     configs = configs_of([*TINY[:2], "train.steps=5,9,20,40", "train.log_every=4", EXACT])
     starts = [None, None, None, advance(configs[3], None, 0)]
-    ends = batch.advance_together(list(zip(configs, starts, strict=True)), math.inf)
+    ends, sizes = finished_together(list(zip(configs, starts, strict=True)))
     assert sizes == [4, 2, 1]
     for config, end in zip(configs, ends, strict=True):
         assert_same_trace(end.trace, advance(config).trace)
@@ -64,8 +69,8 @@ def test_a_batch_is_sized_to_memory(monkeypatch):
     runs = [(config, None) for config in configs_of([*TINY, "seed=0..19"])]
     sizes = []
     for limit in (1, 100_000, 200_000):
-        monkeypatch.setattr(batch, "memory_limit", lambda limit=limit: limit)
-        sizes.append(len(batch.advance_together(runs, 0)))
+        monkeypatch.setattr(backend, "memory_limit", lambda limit=limit: limit)
+        sizes.append(len(Loop().advance(runs, 0)))
     assert sizes[0] == 1 < sizes[1] < sizes[2] < 20
 
 
@@ -80,6 +85,10 @@ def test_a_batch_is_sized_to_memory(monkeypatch):
         "optimizer.name=sgd",
         "optimizer.decay_biases=false",
         "optimizer.warmup=5",
+        "optimizer.schedule=cosine",
+        "optimizer.clip=1",
+        "optimizer.l1=0.1",
+        "model.dropout=0.1",
         "train.loss=mse",
         "train.precision=float32_textbook",
         "intervention.grokfast=2",
@@ -91,7 +100,7 @@ def test_a_batch_is_sized_to_memory(monkeypatch):
 )
 def test_shapes_are_equal_exactly_when_programs_are(change):
     one, other = config_of(*TINY), config_of(*TINY[1:], change, *TINY[: "task.p" not in change])
-    same_program = Trainer(one, None).program == Trainer(other, None).program
+    same_program = Program.of(one, None) == Program.of(other, None)
     assert (pools.shape_of(one) == pools.shape_of(other)) == same_program
 
 
@@ -99,15 +108,15 @@ def test_a_gpu_sweep_groups_by_shape_and_halves_a_batch_that_fails(monkeypatch):
     def fail_with_seed_0(runs, *rest):
         sizes.append(len(runs))
         faulty = any(c.seed == 0 and c.model.width == 8 for c, _ in runs)
-        return worker.request_for([("not a config", None)] if faulty else runs, *rest)
+        return [("not a config", None)] if faulty else runs
 
     sizes, specs = [], ("task.p=7", "train.steps=30", "model.width=16,8", "seed=0..3", EXACT)
-    monkeypatch.setattr(pools, "request_for", fail_with_seed_0)
+    on_each_slice(monkeypatch, fail_with_seed_0)
     runs = groklab.sweep(*specs, device="gpu")
     assert sizes == [4, 4, 2, 1, 3]
     assert [run.status == "crashed" for run in runs] == [False] * 4 + [True] + [False] * 3
     assert runs[1].engine == "jax"
-    assert_same_trace(runs[1]._columns, advance(configs_of(specs)[1]).trace)
+    assert_same_trace(columns_of(runs[1]), advance(configs_of(specs)[1]).trace)
 
 
 def test_without_a_gpu_the_message_says_so(monkeypatch):
@@ -115,4 +124,4 @@ def test_without_a_gpu_the_message_says_so(monkeypatch):
     result = cli("sweep", *TINY, "--device", "GPU")
     assert result.code == 2
     assert "no CUDA GPU" in result.err
-    assert not groklab.Store().runs()
+    assert not groklab.Store().path.exists()

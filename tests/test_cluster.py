@@ -13,8 +13,10 @@ from distributed import Client
 import groklab
 from groklab.api.training import configs_of
 from groklab.engine.loop import advance
+from groklab.runs.run import columns_of
+from groklab.runs.store import writable
 from groklab.sweeps import cluster, pools, runner
-from tests.helpers import TINY, cli, trainers_under, wait_until
+from tests.helpers import TINY, cli, on_each_slice, trainers_under, wait_until
 
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -57,7 +59,7 @@ def short_slices(monkeypatch):
 
 def test_a_dask_sweep_gives_the_local_traces_and_survives_a_run_that_raises(own, monkeypatch):
     def fail_seed_2(runs, *rest):
-        return pools.request_for([("not a config", None)] if runs[0][0].seed == 2 else runs, *rest)
+        return [("not a config", None)] if runs[0][0].seed == 2 else runs
 
     own.add_worker()
     Path("table.csv").write_text(
@@ -66,7 +68,7 @@ def test_a_dask_sweep_gives_the_local_traces_and_survives_a_run_that_raises(own,
     specs = "task.table=table.csv", *TINY[1:], "seed=0..3"
     local = groklab.sweep(*specs, store="local")
     with monkeypatch.context() as patch:
-        patch.setattr(cluster, "request_for", fail_seed_2)
+        on_each_slice(patch, fail_seed_2)
         result = cli("sweep", *specs, "--scheduler", own.address, "--json")
     assert [run["status"] == "crashed" for run in result.json] == [False, False, True, False]
     with Client(own.address, set_as_default=False) as client:
@@ -83,9 +85,9 @@ def test_a_sweep_outlives_its_only_dask_worker(own, short_slices):
 
     configs, orphans, first = configs_of([*TINY, "seed=0..2"]), [], own.add_worker()
     hardware = pools.Hardware(client=own.address)
-    runs = runner.train_missing(configs, groklab.Store(), hardware, observer=kill_once)
+    runs = runner.train_missing(configs, writable("runs"), hardware, observer=kill_once)
     assert orphans
-    assert [run._columns for run in runs] == [advance(config).trace for config in configs]
+    assert [columns_of(run) for run in runs] == [advance(config).trace for config in configs]
 
 
 def test_a_lost_scheduler_gets_a_message_and_a_checkpoint(own, short_slices, monkeypatch):
@@ -95,10 +97,10 @@ def test_a_lost_scheduler_gets_a_message_and_a_checkpoint(own, short_slices, mon
 
     own.add_worker()
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 3)
-    (config,), store = configs_of(TINY), groklab.Store()
+    (config,), store = configs_of(TINY), writable("runs")
     with pytest.raises(groklab.GroklabError, match="Dask cluster failed"):
         runner.train_missing([config], store, pools.Hardware(client=own.address), observer=kill)
-    assert store._checkpoint_path(config.id).exists()
+    assert store.checkpoint_path(config.id).exists()
 
 
 @pytest.mark.parametrize("address", ["", "127.0.0.1:port", "pigeon://127.0.0.1:1"])

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from groklab.api.training import configs_of
-from groklab.config.keys import KEYS, flatten, to_config
+from groklab.config.keys import KEYS
 from groklab.config.overrides import parse_overrides, split_values
 from groklab.config.presets import PRESETS
+from groklab.grids.resolving import to_config
 from tests.helpers import cli, config_of
 
 
@@ -26,7 +27,7 @@ def test_ids_never_change():
 def test_the_id_is_the_hash_of_a_config_that_reads_back(preset):
     config = config_of(preset)
     assert config.id == hashlib.sha256(rfc8785.dumps(config.resolved())).hexdigest()
-    assert to_config(flatten(config.resolved())).id == config.id
+    assert to_config(config.settings).id == config.id
 
 
 @given(st.permutations(["optimizer.weight_decay=1.0", "task.p=31.0", "Model.Kind=ONEHOT_MLP"]))
@@ -117,7 +118,7 @@ def test_bad_toml_is_named(content, cause):
         ("sweep seed=1 seed=2", "given twice"),
         ("sweep mlp seed", "not key=value"),
         ("sweep train.batch_size=0", "full, or a whole number"),
-        ("sweep model.activation=tanh", "relu, gelu or square"),
+        ("sweep model.activation=swish", "relu, gelu, square or tanh"),
         ("sweep missing.toml", "No such file"),
         ("sweep --jobs 0", "jobs=0"),
         ("sweep --plot curves.gif", ".png"),

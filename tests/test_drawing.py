@@ -9,6 +9,7 @@ import pytest
 
 import groklab
 from groklab.config.schema import TaskConfig
+from groklab.runs.store import writable
 from groklab.studies.documents import hashed, read_document, write_document
 from groklab.studies.evidence.running import registering_locks
 from groklab.studies.held_out import drawing, freezing
@@ -144,7 +145,7 @@ def test_there_is_no_verdict_while_a_pilot_is_missing():
     folder = Folder(study.path)
     recorded = registering_locks(folder)
     for config in folder.protocol.runs["new"].configs:
-        study.store._save(make_run(config, clockwork(config), recorded[config.id]))
+        writable(study.store).save(make_run(config, clockwork(config), recorded[config.id]))
     assert {h["reason"] for h in study.report()["hypotheses"]} == {
         "Some pilot runs are not trained."
     }

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from groklab.config.keys import to_config
 from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import TaskConfig
 from groklab.files import digest
+from groklab.grids.resolving import to_config
 from groklab.studies.held_out.sampling import sample_settings
 from groklab.tasks.build import build_table
 from groklab.tasks.generator import KINDS, new_families

@@ -13,13 +13,14 @@ from bench.textbook_jax import JaxTrainer
 from groklab.engine.jax_backend import objective as objective_module
 from groklab.engine.jax_backend.losses import LOSSES
 from groklab.engine.jax_backend.native import call_kernel
-from groklab.engine.jax_backend.objective import Objective
+from groklab.engine.jax_backend.objective import Objective, rows_of
 from groklab.engine.kernels import available_kernels
-from groklab.engine.loop import advance, rows_of
-from groklab.models.architecture import Architecture
+from groklab.engine.loop import advance
 from groklab.models.fold import Fold, fold_outputs
 from groklab.models.initial import initial_weights
+from groklab.models.registry import architecture_of
 from groklab.tasks.build import build_table
+from groklab.tasks.dataset import Examples
 from tests import textbook
 from tests.helpers import assert_close, config_of
 
@@ -40,7 +41,7 @@ def double_precision():
 def problem(settings):
     config = config_of(AWKWARD | settings)
     table = build_table(config.task)
-    model = Architecture.of(config, table)
+    model = architecture_of(config)
     random = np.random.RandomState(0)
     # Biases and gains start at constants, which would hide a mistake in how they are used.
     weights = {
@@ -65,10 +66,10 @@ def assert_matches_textbook(settings):
     )
     kernels = KERNELS if model.folds else KERNELS[-1:] if model.kind == "transformer" else ()
     for kernel, dtype in [(None, "float32"), *itertools.product(kernels, TOLERANCE)]:
-        objective = Objective.of(config, model, kernel)
+        objective = Objective.of(config, kernel)
         (score, found), evaluated = jax.jit(
             lambda *inputs, o=objective: (o.score_and_gradient(*inputs), o.score(*inputs))
-        )(cast(weights, dtype), rows_of(table, chosen, dtype))
+        )(cast(weights, dtype), rows_of(Examples(table.operands, table.labels).take(chosen), dtype))
         for result in (score, evaluated):
             assert result.loss.dtype == dtype
             assert_close(result.loss, loss, TOLERANCE[dtype])
@@ -158,12 +159,12 @@ def test_kernel_matches_its_reference_at_any_size(kernel, sizes, activation, los
 @pytest.mark.parametrize("kernel", [None, *KERNELS])
 @pytest.mark.parametrize(("activation", "loss"), list(zip(ACTIVATIONS, LOSS_NAMES, strict=True)))
 def test_a_nan_weight_reaches_the_loss(kernel, activation, loss):
-    config, table, model, weights, chosen = problem(
+    config, table, _, weights, chosen = problem(
         {"model.activation": activation, "train.loss": loss}
     )
     weights["hidden0.weight"][:, 82] = np.nan
-    score = jax.jit(Objective.of(config, model, kernel).score)(
-        weights, rows_of(table, chosen, "float32")
+    score = jax.jit(Objective.of(config, kernel).score)(
+        weights, rows_of(Examples(table.operands, table.labels).take(chosen), "float32")
     )
     assert np.isnan(score.loss)
     assert score.correct == 0

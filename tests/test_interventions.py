@@ -8,10 +8,10 @@ import safetensors.numpy
 import groklab
 from groklab.engine.jax_backend.losses import LOSSES
 from groklab.engine.loop import advance
-from groklab.engine.progress_measures import fourier_concentration, spectral_entropy
-from groklab.models.architecture import Architecture
+from groklab.engine.measures import fourier_concentration, spectral_entropy
 from groklab.models.initial import initial_weights
-from groklab.tasks.build import build_table
+from groklab.models.registry import architecture_of
+from groklab.tasks.build import build_table, split_data
 from tests import textbook
 from tests.helpers import TINY, assert_close, cli, config_of
 
@@ -25,7 +25,7 @@ def norm(weights):
 
 def plain_sgd(config):
     table, changes = build_table(config.task), config.intervention
-    model = Architecture.of(config, table)
+    model = architecture_of(config)
     rows = table.split(config.task.train_fraction, config.split_seed)[0]
     weights, slow, target = initial_weights(config, model), {}, changes.norm
     for step in range(config.train.steps):
@@ -79,10 +79,12 @@ def test_stablemax_by_hand():
 
 
 def test_label_noise_changes_its_share_of_training_rows_only():
-    table = build_table(config_of().task)
-    train, test = table.split(0.5, 0)
-    some, more = (table.with_noise(train, share, 0).labels != table.labels for share in (0.1, 0.5))
-    assert (some[train].sum(), more[train].sum(), more[test].sum()) == (48, 240, 0)
+    data = [
+        split_data(config_of("task.train_fraction=0.5", f"intervention.label_noise={share}"))
+        for share in (0, 0.1, 0.5)
+    ]
+    some, more = (noisy.y_train != data[0].y_train for noisy in data[1:])
+    assert (some.sum(), more.sum(), (data[2].y_test != data[0].y_test).sum()) == (48, 240, 0)
     assert more[some].all()
     clean, noisy = (advance(config_of(*TINY, f"intervention.label_noise={s}")) for s in (0, 0.5))
     assert clean.trace["test_loss"][0] == noisy.trace["test_loss"][0]
@@ -141,7 +143,7 @@ def test_restricted_and_excluded_loss_are_the_projections_on_the_final_frequenci
         *TINY[:1], "train.steps=40", "model.width=16", MEASURED, "measure.save_weights=20"
     )
     end, table = advance(config), build_table(config.task)
-    model, weights = Architecture.of(config, table), jax.device_put(end.saved_weights["20"])
+    model, weights = architecture_of(config), jax.device_put(end.saved_weights["20"])
     logits = np.array(
         jax.vmap(lambda row: textbook.transformer(model, weights, row))(table.operands)
     )

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import groklab
-from groklab.config.table_file import TABLES
 from groklab.tasks.build import build_table
 from groklab.tasks.measures import describe_table
 from groklab.tasks.table import Table, all_operands
@@ -192,6 +191,5 @@ def test_a_table_of_words_trains_as_its_rule_does_and_gets_the_same_prediction()
     ours, theirs = (groklab.predict(*task).t_gen for task in tasks)
     assert ours == theirs > 0
     Path("table.csv").unlink()
-    TABLES.clear()
     assert len({case.cell for case in cases_of(groklab.Store().runs())}) == 1
     assert len(cases_of(groklab.Store().runs())) == 2

@@ -14,10 +14,10 @@ import pytest
 from statsmodels.stats.descriptivestats import sign_test
 
 import groklab
-from groklab.config import plugins
 from groklab.plugins.fingerprint import fingerprint, is_library
 from groklab.report.curves import seed_band
 from groklab.report.phases import phase_of
+from groklab.runs.store import writable
 from groklab.studies.evidence.ledger import Ledger
 from tests.helpers import TINY, cli, config_of, make_trace
 from tests.synthetic import (
@@ -49,12 +49,6 @@ groklab.sweep(
     "train.steps=20", "optimizer.warmup=5", jobs=2,
 )
 """
-
-
-@pytest.fixture(autouse=True)
-def nothing_registered(monkeypatch):
-    for section in plugins.REGISTERED:
-        monkeypatch.setitem(plugins.REGISTERED, section, {})
 
 
 def test_plugins_from_a_script_train_in_workers_as_the_built_in_ones_do():
@@ -109,7 +103,7 @@ def test_a_plugins_mistakes_are_named():
     with pytest.raises(groklab.InputError, match="must take lr"):
         groklab.register_optimizer("own", lambda rate: None)
     groklab.register_model("flat", lambda shape: (lambda key: np.ones(3), lambda w, rows: w))
-    with pytest.raises(groklab.GroklabError, match="gave logits of shape"):
+    with pytest.raises(groklab.GroklabError, match="gave outputs of shape"):
         groklab.train(*TINY, "model.kind=flat", progress=False)
 
 
@@ -228,13 +222,13 @@ def test_censored_runs_bound_the_ratio_and_are_not_dropped():
     for run in arm([9999, 9999, 9999, 400, 9999]) + arm(
         [100, 200, 500, 800, 9999], "intervention.orthograd=true"
     ):
-        store._save(run)
+        writable(store).save(run)
     found = cli("compare", "intervention.orthograd=false,true", "--json").json
     assert (found["ratio"], found["ratio_min"]) == (None, 0)
     assert found["ratio_max"] == pytest.approx(0.5)
     assert [found[key] for key in ("faster", "slower", "unordered", "censored")] == [3, 1, 1, 5]
     assert "≤ 0.5" in cli("compare", "intervention.orthograd=false,true").out
-    store._save(arm([100], "task.p=11")[0])
+    writable(store).save(arm([100], "task.p=11")[0])
     assert "one value of task.p" in cli("compare", "intervention.orthograd=false,true").err
 
 
@@ -267,7 +261,7 @@ def test_plot_draws_phases_and_bands():
     keys = "optimizer.lr", "task.p"
     for lr, p, times in ((0.1, 7, [100, 200]), (0.2, 7, [9999, 9999]), (0.1, 11, [500, 700])):
         for run in arm(times, f"optimizer.lr={lr}", f"task.p={p}"):
-            groklab.Store("runs")._save(run)
+            writable("runs").save(run)
     axes = groklab.plot(groklab.Store("runs").runs(), phase=keys).axes[0]
     assert sorted(text.get_text() for text in axes.texts) == ["0/2", "150\n2/2", "600\n2/2"]
     assert cli("plot", "--phase", *keys).code == cli("plot", "--bands").code == 0
@@ -284,10 +278,10 @@ def test_a_study_takes_neither_a_cut_off_log_nor_a_second_try():
     )
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda settings: record(99, settings, store=study), study.pending()))
-    assert Ledger.read(Path("study/ledger.json")).traces.keys() == {run.id for run in runs}
+    assert Ledger(Path("study/ledger.jsonl")).traces.keys() == {run.id for run in runs}
     Path(f"study/runs/{runs[0].id}.jsonl").unlink()
     with pytest.raises(groklab.GroklabError, match="final"):
-        record(60, runs[0]._settings, store=study)
+        record(60, runs[0].settings, store=study)
 
 
 def test_a_study_censors_a_run_at_its_planned_budget():
@@ -354,7 +348,7 @@ def test_a_library_is_one_wherever_it_is_installed(path, expected, monkeypatch):
 
 
 def test_an_empty_arm_is_named():
-    groklab.Store("runs")._save(arm([100])[0])
+    writable("runs").save(arm([100])[0])
     assert "has intervention.grokfast=2." in cli("compare", "intervention.grokfast=0,2").err
 
 

@@ -8,7 +8,7 @@ import pytest
 import groklab
 from groklab.studies.locks.chain import commitments
 from groklab.studies.protocol.folder import Folder
-from groklab.theories.answering.predicting import shipped, shipped_theory
+from groklab.theories.answering.predicting import predict_from_config, shipped, shipped_theory
 from groklab.theories.registry import BUILT_IN
 from tests.helpers import ROOT, cli, config_of
 from tests.synthetic import run_generalising_at
@@ -26,7 +26,9 @@ def test_predict_repeats_the_frozen_predictions():
     frozen = commitments(STUDY)
     configs = sorted(STUDY.protocol.runs["drawn"].configs, key=lambda config: config.id)[::8]
     for entry in (entry for entry in frozen["theories"] if entry["tier"] == "config"):
-        found = [shipped_theory(entry["theory"])._predict(config).t_gen for config in configs]
+        found = [
+            predict_from_config(shipped_theory(entry["theory"]), config).t_gen for config in configs
+        ]
         assert found == pytest.approx(entry["predictions"][::8], abs=0.6), entry["theory"]
 
 
@@ -154,9 +156,7 @@ def test_a_dry_run_trains_nothing_and_warns_of_short_budgets():
     assert ample["steps"] == pytest.approx(1.35 * groklab.predict("transformer").t_gen + 10, abs=1)
     assert plan["steps"] == 3 * (100 + ample["steps"])
     assert plan["seconds"] > 0
-    groklab.Store("runs")._save(
-        run_generalising_at(config_of("transformer", "train.steps=100"), 50)
-    )
+    groklab.Store("runs").save(run_generalising_at(config_of("transformer", "train.steps=100"), 50))
     assert groklab.plan(*specs)["to_train"] == 5
 
 

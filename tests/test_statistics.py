@@ -22,7 +22,7 @@ NAN = math.nan
 
 
 def quantity(run, name):
-    return Quantities(run._settings, run)(name)
+    return Quantities(run.settings, run)(name)
 
 
 def runs_with(**columns):

@@ -8,15 +8,16 @@ import pytest
 import groklab
 from groklab.errors import GroklabError
 from groklab.runs.run import crashed_run
+from groklab.runs.store import writable
 from tests.helpers import cli, config_of, grokking_trace, make_run, make_trace
 
 
 @pytest.fixture
 def store():
-    store = groklab.Store()
+    store = writable("runs")
     for decay, seed, t_gen in [(1, 0, 100), (1, 1, 140), (1, 2, 999), (2, 0, 50)]:
         config = config_of({"optimizer.weight_decay": decay, "seed": seed})
-        store._save(make_run(config, grokking_trace(t_gen=t_gen)))
+        store.save(make_run(config, grokking_trace(t_gen=t_gen)))
     return store
 
 
@@ -51,7 +52,7 @@ def test_milestones():
 
 def test_a_run_reads_back_whole_with_null_for_nan():
     run = make_run(config_of(), make_trace([0, 1], train_loss=[2e-30, math.nan]))
-    groklab.Store()._save(run)
+    writable("runs").save(run)
     shown = cli("runs", "show", run.id[:6].upper(), "--json").json
     assert shown == run.to_dict(trace=True)
     assert shown["trace"]["train_loss"] == [2e-30, None]
@@ -99,7 +100,7 @@ def test_cells_count_censored_runs_apart(store):
 
 @pytest.mark.parametrize("read", [pd.read_csv, pd.read_json, pd.read_parquet])
 def test_exports(store, read):
-    store._save(make_run(config_of("train.batch_size=64", "model.init=0.1"), grokking_trace(end=0)))
+    store.save(make_run(config_of("train.batch_size=64", "model.init=0.1"), grokking_trace(end=0)))
     name = f"out/table.{read.__name__.removeprefix('read_')}"
     assert cli("runs", "--out", name).code == 0
     assert sorted(read(name)["t_gen"].dropna()) == [50, 100, 140]
@@ -144,7 +145,7 @@ def test_windows_line_endings_are_not_damage(store):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(store):
-    path = store._run_path(config_of().id)
+    path = store.run_path(config_of().id)
     newer = json.dumps({"format": 99})
     path.write_text(newer)
     with pytest.raises(GroklabError, match=f"{path.name} has format 99"):
@@ -159,5 +160,5 @@ def test_a_failed_write_leaves_the_old_file(store, monkeypatch):
     before = {path: path.read_bytes() for path in store.path.iterdir()}
     monkeypatch.setattr("os.fsync", disk_full)
     with pytest.raises(OSError, match="No space"):
-        store._save(make_run(config_of(), grokking_trace(t_gen=30)))
+        store.save(make_run(config_of(), grokking_trace(t_gen=30)))
     assert {path: path.read_bytes() for path in store.path.iterdir()} == before

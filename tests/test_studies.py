@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import groklab
+from groklab.runs.store import writable
 from groklab.studies.documents import differences, hashed, write_document
 from groklab.studies.evidence.gathering import gather_evidence
 from groklab.studies.hypotheses import statistics
@@ -16,7 +17,7 @@ from tests.helpers import ROOT, cli, config_of, grokking_trace, make_run, make_t
 from tests.synthetic import HEAD, SLOPE, fill, finished_study, norm_account, write_study
 
 PROTOCOL, LOCK = Path("study/study.toml"), Path("study/locks/protocol.json")
-RESULTS, LEDGER = Path("study/report/results.json"), Path("study/ledger.json")
+RESULTS, LEDGER = Path("study/report/results.json"), Path("study/ledger.jsonl")
 AMENDMENT = '\n[[amendments]]\ndate = 2030-01-31\ndescription = "More decay."\n'
 
 
@@ -104,7 +105,7 @@ def test_the_report_has_the_documented_fields(study):
 
 
 def test_stored_milestones_are_not_trusted(study):
-    study.store._save(replace(study.store.runs()[0], t_gen=1))
+    writable(study.store).save(replace(study.store.runs()[0], t_gen=1))
     assert study.report()["hypotheses"][0]["statistic"] == pytest.approx(-0.949, abs=0.001)
 
 
@@ -133,7 +134,7 @@ def test_censored_and_untrained_runs_are_counted():
         (PROTOCOL, "More decay.", "Less decay."),
         (LOCK, '"created": "2', '"created": "1'),
         (LOCK, "{", ""),
-        (LEDGER, '"checks": []', '"checks": [1]'),
+        (LEDGER, '"time":"2', '"time":"1'),
         (RESULTS.with_name("report.html"), ">holds<", ">fails<"),
         (RESULTS.with_name("report.md"), "holds", "fails"),
         (RESULTS, '"holds"', '"fails"'),
@@ -174,11 +175,11 @@ def test_verify_finds_a_lock_that_was_hashed_again(study):
 @pytest.mark.parametrize("change", ["edit", "reseal", "remove", "remove with the ledger"])
 def test_verify_and_report_name_a_changed_or_missing_run(study, change):
     run = study.store.runs()[0]
-    path = study.store._run_path(run.id)
+    path = writable(study.store).run_path(run.id)
     if change == "edit":
         edit(path, '"grad_norm":[1.0', '"grad_norm":[2.0')
     elif change == "reseal":
-        study.store._save(replace(run, _load_trace=grokking_trace))
+        writable(study.store).save(replace(run, _load_trace=grokking_trace))
     else:
         path.unlink()
     assert cli("study", "report", "study").code == 1
@@ -244,7 +245,7 @@ def test_run_needs_a_lock_and_a_lock_is_issued_once():
 def test_lock_refuses_once_a_confirmatory_run_exists(store, disguise):
     write_study()
     Path("elsewhere").mkdir()
-    run = groklab.Store(store)._save(make_run(config_of(disguise), grokking_trace()))
+    run = writable(store).save(make_run(config_of(disguise), grokking_trace()))
     result = cli("study", "lock", "study", "--store", "elsewhere")
     assert result.code == 1
     assert run.id in result.err
@@ -253,8 +254,8 @@ def test_lock_refuses_once_a_confirmatory_run_exists(store, disguise):
 
 def test_other_seeds_are_listed_as_already_seen():
     study = write_study()
-    run = study.store._save(make_run(config_of("seed=7"), grokking_trace()))
-    study.store._save(make_run(config_of("task.p=7"), grokking_trace()))
+    run = writable(study.store).save(make_run(config_of("seed=7"), grokking_trace()))
+    writable(study.store).save(make_run(config_of("task.p=7"), grokking_trace()))
     study.lock()
     assert [seen["id"] for seen in json.loads(LOCK.read_text())["already_seen"]] == [run.id]
 
@@ -262,7 +263,7 @@ def test_other_seeds_are_listed_as_already_seen():
 def test_a_run_from_outside_the_study_is_not_confirmatory():
     study = write_study()
     study.lock()
-    study.store._save(make_run(config_of(), grokking_trace()))
+    writable(study.store).save(make_run(config_of(), grokking_trace()))
     with pytest.raises(groklab.GroklabError, match="outside"):
         study.run()
 

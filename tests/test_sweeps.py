@@ -11,15 +11,17 @@ import pytest
 
 import groklab
 from groklab.engine.loop import advance
-from groklab.sweeps import pools, runner
+from groklab.runs.run import columns_of
+from groklab.runs.store import writable
+from groklab.sweeps import pools, runner, slices
 from groklab.sweeps.progress import Progress
-from groklab.sweeps.worker import request_for
 from tests.helpers import (
     TINY,
     cli,
     config_of,
     grokking_trace,
     make_run,
+    on_each_slice,
     spawn,
     trainers_under,
     wait_until,
@@ -73,7 +75,7 @@ def test_listing_commands_import_nothing_heavy():
 def test_stopping_a_sweep_loses_nothing_and_leaves_no_workers(how):
     with spawn("sweep", *SHORT_THEN_ENDLESS) as sweep:
         try:
-            wait_until(lambda: groklab.Store()._files())
+            wait_until(lambda: writable("runs")._files())
             workers = psutil.Process(sweep.pid).children(recursive=True)
             sweep.send_signal(how)
             _, errors = sweep.communicate(timeout=60)
@@ -82,11 +84,11 @@ def test_stopping_a_sweep_loses_nothing_and_leaves_no_workers(how):
     assert workers
     wait_until(lambda: all(map(is_gone, workers)))
     assert "Traceback" not in errors
-    assert [run.steps for run in groklab.Store().runs()] == [20]
+    assert [run.steps for run in writable("runs").runs()] == [20]
 
 
 def test_an_interrupted_run_resumes_to_the_same_trace(monkeypatch):
-    config, store, steps = config_of(*TINY), groklab.Store(), []
+    config, store, steps = config_of(*TINY), writable("runs"), []
     monkeypatch.setitem(pools.SLICE_SECONDS, "cpu", 0)
 
     def interrupt_once(progress):
@@ -99,8 +101,8 @@ def test_an_interrupted_run_resumes_to_the_same_trace(monkeypatch):
     steps.append(None)
     (run,) = runner.train_missing([config], store, observer=interrupt_once)
     assert steps[10:12] == [None, 11]
-    assert run._columns == advance(config).trace
-    assert not store._checkpoint_path(config.id).exists()
+    assert columns_of(run) == advance(config).trace
+    assert not store.checkpoint_path(config.id).exists()
 
 
 def test_a_killed_worker_is_replaced(monkeypatch):
@@ -112,17 +114,17 @@ def test_a_killed_worker_is_replaced(monkeypatch):
             killed.extend(trainers_under(psutil.Process()))
             killed[0].kill()
 
-    (run,) = runner.train_missing([config], groklab.Store(), observer=kill_once)
+    (run,) = runner.train_missing([config], writable("runs"), observer=kill_once)
     assert killed
-    assert run._columns == advance(config).trace
+    assert columns_of(run) == advance(config).trace
 
 
 def test_a_crash_spares_the_others_and_is_tried_again(monkeypatch):
     def fail_seed_0(runs, *rest):
-        return request_for(runs if runs[0][0].seed else [("not a config", None)], *rest)
+        return runs if runs[0][0].seed else [("not a config", None)]
 
     with monkeypatch.context() as patch:
-        patch.setattr(pools, "request_for", fail_seed_0)
+        on_each_slice(patch, fail_seed_0)
         result = cli("sweep", *TINY, "seed=0..1", "--jobs", "1", "--json")
     assert result.code == 1
     assert [run["status"] == "crashed" for run in result.json] == [True, False]
@@ -133,25 +135,25 @@ def test_a_crash_spares_the_others_and_is_tried_again(monkeypatch):
 def test_the_longest_predicted_runs_start_first(monkeypatch):
     def note(runs, *rest):
         decays.extend(config.optimizer.weight_decay for config, at in runs if not at)
-        return request_for(runs, *rest)
+        return runs
 
     decays = []
-    monkeypatch.setattr(pools, "request_for", note)
-    monkeypatch.setattr(runner._Sweep, "_handle", lambda *_: sys.exit())
+    on_each_slice(monkeypatch, note)
+    monkeypatch.setattr(slices.Sweep, "_handle", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         groklab.sweep("mlp", "optimizer.weight_decay=3,0.3,10,1", jobs=2)
     assert decays == [0.3, 1]
 
 
 def test_a_lone_run_gets_the_idle_cores_and_the_same_trace(monkeypatch):
-    def note(runs, seconds, count):
+    def note(runs, seconds, device, count):
         threads.append(count)
-        return request_for(runs, seconds, count)
+        return runs
 
     threads, specs = [], ("task.p=97", "train.steps=5")
-    monkeypatch.setattr(pools, "request_for", note)
+    on_each_slice(monkeypatch, note)
     monkeypatch.setattr(pools, "usable_cores", lambda: 3)
-    assert groklab.train(*specs)._columns == advance(config_of(*specs)).trace
+    assert columns_of(groklab.train(*specs)) == advance(config_of(*specs)).trace
     assert set(threads) == {3}
 
 
@@ -167,15 +169,15 @@ def test_a_lone_run_gets_the_idle_cores_and_the_same_trace(monkeypatch):
 def test_a_larger_budget_continues_to_the_trace_of_an_unbroken_run(specs, monkeypatch):
     def note(runs, *rest):
         starts.setdefault(runs[0][0].train.steps, runs[0][1] and runs[0][1].step)
-        return request_for(runs, *rest)
+        return runs
 
     starts = {}
-    monkeypatch.setattr(pools, "request_for", note)
+    on_each_slice(monkeypatch, note)
     runs = groklab.sweep(*TINY[:2], *specs, "train.steps=131,40,200,333", jobs=1)
     assert starts == {131: None, 40: None, 200: 131, 333: 200}
     for run in runs:
         config = config_of(*TINY[:2], *specs, f"train.steps={run.config['train']['steps']}")
-        assert run._columns == advance(config).trace
+        assert columns_of(run) == advance(config).trace
 
 
 def test_no_state_is_kept_of_a_run_that_stopped_by_itself():
@@ -183,24 +185,24 @@ def test_no_state_is_kept_of_a_run_that_stopped_by_itself():
     assert groklab.train(*specs, "train.steps=2").t_gen is None
     assert len(list(Path("runs/checkpoints").iterdir())) == 1
     assert "1 run(s) continued" in cli("train", *specs, "train.steps=2000").err
-    assert groklab.train(*specs, "train.steps=2000")._columns == advance(config_of(*specs)).trace
+    assert columns_of(groklab.train(*specs, "train.steps=2000")) == advance(config_of(*specs)).trace
     assert not list(Path("runs/checkpoints").iterdir())
 
 
 def test_damaged_files_are_set_aside_and_the_run_is_trained_again(caplog):
-    config, store = config_of(*TINY), groklab.Store()
-    advance(config, None, 0).save(store._checkpoint_path(config.id))
-    checkpoint = store._checkpoint_path(config.id)
+    config, store = config_of(*TINY), writable("runs")
+    advance(config, None, 0).save(store.checkpoint_path(config.id))
+    checkpoint = store.checkpoint_path(config.id)
     checkpoint.write_bytes(checkpoint.read_bytes()[:-4] + b"oops")
-    store._run_path(config.id).write_text("half a run")
-    assert groklab.train(*TINY)._columns == advance(config).trace
-    assert store._run_path(config.id).with_suffix(".damaged").read_text() == "half a run"
+    store.run_path(config.id).write_text("half a run")
+    assert columns_of(groklab.train(*TINY)) == advance(config).trace
+    assert store.run_path(config.id).with_suffix(".damaged").read_text() == "half a run"
     assert caplog.text.count("damaged") >= 2
 
 
 def test_a_run_from_older_numerics_warns_until_forced(caplog):
     old = make_run(config_of(*TINY), grokking_trace())
-    groklab.Store()._save(replace(old, provenance={"numerics": 0}))
+    writable("runs").save(replace(old, provenance={"numerics": 0}))
     assert groklab.train(*TINY).steps == 200
     assert "--force" in caplog.text
     assert groklab.train(*TINY, force=True).steps == 30

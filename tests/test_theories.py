@@ -12,12 +12,13 @@ import groklab
 from groklab import Refusal, Theory
 from groklab.api.training import configs_of
 from groklab.config.keys import flatten
+from groklab.runs.run import columns_of
 from groklab.theories import registry
 from groklab.theories.fitting.cases import cases_of
 from groklab.theories.fitting.likelihood import fit_theory
 from groklab.theories.fitting.pilots import PilotPool, planned_pilot
 from groklab.theories.fitting.reading import inputs_for, read_cases
-from groklab.theories.inputs import Inputs
+from groklab.theories.inputs import inputs_of
 from groklab.theories.registry import BUILT_IN
 from groklab.theories.scoring.noise import PUBLISHED_NOISE
 from groklab.theories.scoring.scores import Answer, answer, main_rung, score
@@ -64,14 +65,14 @@ def test_kramers_escape_refuses_a_full_batch():
     terms = BUILT_IN["kramers"].terms
     for size in ("full", 10_000):
         with pytest.raises(Refusal, match="no gradient noise"):
-            terms(Inputs._of(flatten(config_of(f"train.batch_size={size}").resolved())))
-    assert terms(Inputs._of(flatten(config_of("train.batch_size=64").resolved())))["barrier"] > 0
+            terms(inputs_of(flatten(config_of(f"train.batch_size={size}").resolved())))
+    assert terms(inputs_of(flatten(config_of("train.batch_size=64").resolved())))["barrier"] > 0
 
 
 def test_the_frozen_law_by_hand():
     law, inputs = (
         BUILT_IN["frozen-law"],
-        Inputs._of(flatten(config_of("embedding-mlp", "task.p=31").resolved())),
+        inputs_of(flatten(config_of("embedding-mlp", "task.p=31").resolved())),
     )
     depth = 2 + inputs.config["model.layers"]
     margin = inputs.fraction - 62 * math.log(62) / 961
@@ -126,7 +127,7 @@ def test_an_exploit_does_no_better_than_a_constant(exploit, telltale_runs):
     shown = cheat(lambda inputs: exploit(inputs.config, inputs.probe))
     assert share_within(shown, telltale_runs) == baseline
     # The same theory wins if it is handed the run, so the test can fail.
-    runs = {run.config["seed"]: (run._settings, run._columns) for run in telltale_runs}
+    runs = {run.config["seed"]: (run.settings, columns_of(run)) for run in telltale_runs}
     leaked = cheat(lambda inputs: exploit(*runs[inputs.config["seed"]]))
     assert share_within(leaked, telltale_runs) > baseline + 0.15
 
@@ -164,7 +165,7 @@ def test_a_planned_pilot_is_seen_only_as_far_as_its_allowance():
 
     def seen(price, budget):
         plan = planned_pilot(theory, case.inputs, lambda _: price)
-        settings = flatten(plan.resolved()) | {"train.steps": budget}
+        settings = plan.settings | {"train.steps": budget}
         pool = PilotPool(cases_of([run_generalising_at(config_of(settings), 300)]))
         inputs = inputs_for(theory, case, pool, lambda _: price)
         return inputs and (inputs.pilots[0].t_gen, inputs.pilots[0].inputs.probe["step"][-1])

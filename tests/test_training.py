@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import groklab
 from groklab.engine import checks, schedule
 from groklab.engine.loop import advance
-from groklab.models.architecture import Architecture
 from groklab.models.initial import initial_weights
+from groklab.models.registry import architecture_of
 from groklab.runs.checkpoint import Checkpoint
 from groklab.tasks.build import build_table
 from tests import textbook
@@ -24,7 +24,7 @@ def outcome_of(*specs):
 
 def weights_of(*specs):
     config = config_of(*specs)
-    return initial_weights(config, Architecture.of(config, build_table(config.task)))
+    return initial_weights(config, architecture_of(config))
 
 
 def test_quadratic_groks_near_step_40_and_stops_by_the_rule():
@@ -76,7 +76,7 @@ def test_resuming_from_disk_gives_exactly_the_uninterrupted_run(extra, tmp_path)
     assert slices > 5
     assert piece.trace == whole.trace
     assert whole.trace["step"] == [0, 70, 140, 150]
-    assert all(map(np.array_equal, piece.arrays, whole.arrays))
+    assert all(map(np.array_equal, piece.arrays.values(), whole.arrays.values()))
 
 
 def test_minibatch_steps_match_a_plain_loop():
@@ -85,7 +85,7 @@ def test_minibatch_steps_match_a_plain_loop():
         *TINY, "train.batch_size=10", "train.precision=float64", {"optimizer": settings}
     )
     table = build_table(config.task)
-    model, (train, _) = Architecture.of(config, table), table.split(0.7, 0)
+    model, (train, _) = architecture_of(config), table.split(0.7, 0)
     weights, norms = initial_weights(config, model), []
     with jax.enable_x64(True):
         for step in range(6):  # 34 rows, so the fourth batch is short

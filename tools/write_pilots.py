@@ -1,7 +1,7 @@
 """Prints the fitting pilots of studies/clock-3: `python -m tools.write_pilots`."""
 
 from groklab.config.keys import flatten
-from groklab.config.schema import Config
+from groklab.grids.resolving import to_config
 from groklab.theories.fitting.likelihood import fit_theory, price_of
 from groklab.theories.fitting.pilots import planned_pilot
 from groklab.theories.fitting.reading import read_cases
@@ -10,7 +10,7 @@ from tools.search_theories import corpus
 from tools.write_corpus import group
 
 MARGIN = 1.5  # the law may change until the freeze, which needs each pilot as long as it plans
-DEFAULTS = flatten(Config().resolved())
+DEFAULTS = to_config({}).settings
 
 
 def main() -> None:

@@ -20,6 +20,13 @@ class NewerFormatError(GroklabError):
     """A stored file comes from a later release."""
 
 
+def user_path(path: str | Path) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError(f"{path} starts with a home folder that does not exist.") from None
+
+
 def digest(content: Any) -> str:
     """SHA-256 of JSON data in RFC 8785 form, where key order and 1 against 1.0 do not matter."""
     return hashlib.sha256(rfc8785.dumps(content)).hexdigest()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from groklab.config.keys import SEED_KEYS, THRESHOLD_KEYS, WATCHING_KEYS
+from groklab.config.keys import MILESTONE_KEYS, SEED_KEYS, WATCHING_KEYS
 from groklab.errors import InputError
 from groklab.runs.run import Run
 
@@ -35,7 +35,7 @@ def pair_up(control: Sequence[Member], treated: Sequence[Member]) -> list[tuple[
         return {member.settings.get(key) for member in arm}
 
     keys = {key for member in (*control, *treated) for key in member.settings}
-    keys -= {*WATCHING_KEYS, *THRESHOLD_KEYS}
+    keys -= {*WATCHING_KEYS, *MILESTONE_KEYS}
     shared = [
         key
         for key in sorted(keys)

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from groklab.errors import InputError
+from groklab.grids.resolving import to_config
+from groklab.models.registry import architecture_of
 from groklab.runs.checkpoint import Arrays
 from groklab.runs.run import Run
 
 
-def lens_config(run: Run, weights: Arrays) -> dict[str, Any]:
+def for_lens(run: Run, weights: Arrays) -> tuple[dict[str, Any], Arrays]:
     model = run.config["model"]
     for key, allowed in (
         ("kind", ["transformer"]),
@@ -20,6 +22,15 @@ def lens_config(run: Run, weights: Arrays) -> dict[str, Any]:
             raise InputError(
                 f"TransformerLens has no model.{key}={model[key]}. It takes {' or '.join(allowed)}."
             )
+    if "position" not in weights:  # sinusoids are not trained, and so not saved
+        built = architecture_of(to_config(run.settings))
+        fixed = built.entry.constants(built)["position"]
+        weights = weights | {"position": fixed.astype(weights["embed"].dtype)}
+    config = _config(model, weights)
+    return config, _weights(config, weights)
+
+
+def _config(model: dict[str, Any], weights: Arrays) -> dict[str, Any]:
     return {
         "n_layers": model["layers"],
         "d_model": model["d_model"],
@@ -34,7 +45,7 @@ def lens_config(run: Run, weights: Arrays) -> dict[str, Any]:
     }
 
 
-def lens_weights(config: dict[str, Any], weights: Arrays) -> Arrays:
+def _weights(config: dict[str, Any], weights: Arrays) -> Arrays:
     """Biases that groklab's model lacks are zero."""
     d, heads, size = config["d_model"], config["n_heads"], config["d_head"]
 

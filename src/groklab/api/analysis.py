@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from groklab.analysis.pairing import Member, compare_pairs, pair_up
-from groklab.analysis.transformer_lens import lens_config, lens_weights
+from groklab.analysis.transformer_lens import for_lens
+from groklab.engine.choosing import network_at
 from groklab.errors import InputError
 from groklab.files import check_output_path
+from groklab.grids.resolving import to_config
 from groklab.report.curves import curves_figure
 from groklab.report.figures import save_figure
 from groklab.report.phases import phase_figure
@@ -22,6 +24,7 @@ from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.runs.trace import finite_or_none
 from groklab.runs.weights import write_weights
+from groklab.tasks.dataset import checked_inputs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,7 +63,7 @@ def compare_runs(control: Iterable[Run], treated: Iterable[Run]) -> dict[str, An
     arms = _finished(control), _finished(treated)
     if len({run.time_unit for arm in arms for run in arm}) > 1:
         raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
-    first, second = ([Member(r._settings, r) for r in arm] for arm in arms)
+    first, second = ([Member(r.settings, r) for r in arm] for arm in arms)
     pairs = [(first[i], second[j]) for i, j in pair_up(first, second)]
     if not pairs:
         raise InputError("The two arms share no seed, so no runs can be paired.")
@@ -90,8 +93,7 @@ def export_weights(
     run, weights = store.get(id), store.weights(id, at)
     config = run.config
     if transformer_lens:
-        config = lens_config(run, weights)
-        weights = lens_weights(config, weights)
+        config, weights = for_lens(run, weights)
     write_weights(Path(path), weights, {"run": run.id, "config": json.dumps(config)})
     return config
 
@@ -103,8 +105,7 @@ def logits(
     at: int | str = "end",
     store: Store | str | Path = DEFAULT_STORE,
 ) -> np.ndarray:
-    """The logits [rows, classes] that saved weights give for tokens [rows, positions]."""
-    from groklab.engine.forward import saved_logits  # imports JAX
-
+    """The outputs [rows, classes] that saved weights give for rows of inputs."""
     store = as_store(store)
-    return saved_logits(store.get(id)._settings, store.weights(id, at), np.asarray(operands))
+    network = network_at(to_config(store.get(id).settings), store.weights(id, at))
+    return network.logits(checked_inputs(np.asarray(operands), network.data.signature))

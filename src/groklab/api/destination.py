@@ -9,10 +9,10 @@ from groklab.api.study import Study
 from groklab.api.training import Spec
 from groklab.config.keys import Settings
 from groklab.errors import InputError
-from groklab.files import check_folder
+from groklab.files import check_folder, user_path
 from groklab.grids.imported import ImportedConfig, read_imported_settings
 from groklab.runs.run import Run
-from groklab.runs.store import Store
+from groklab.runs.store import Store, writable
 from groklab.studies.evidence.importing import enter, place_of
 from groklab.studies.protocol.folder import PROTOCOL, Folder
 
@@ -26,10 +26,10 @@ class Destination:
     """A store, or a study with its planned runs."""
 
     def __init__(self, into: Place, specs: Iterable[Spec]) -> None:
-        path = into.path if isinstance(into, Store | Study) else Path(into).expanduser()
+        path = into.path if isinstance(into, Store | Study) else user_path(into)
         is_study = isinstance(into, Study) or (path / PROTOCOL).exists()
         self.study = Folder(path) if is_study else None
-        self.store = self.study.store if self.study else Store(path)
+        self.store = self.study.store if self.study else writable(path)
         self.settings, self.preset = read_imported_settings(specs)
         check_folder(self.store.path)
 
@@ -73,4 +73,4 @@ class Destination:
     def save(self, arrivals: list[tuple[ImportedConfig, Run]]) -> list[Run]:
         if self.study:
             return enter(self.study, arrivals)
-        return [self.store._finished(run.id) or self.store._save(run) for _, run in arrivals]
+        return [self.store.finished(run.id) or self.store.save(run) for _, run in arrivals]

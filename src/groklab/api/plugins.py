@@ -1,42 +1,41 @@
-"""Your own task, model or optimiser, by name in any config."""
+"""Your own task, model or optimiser, by name in any config.
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any, get_args
+A keyword whose default is a number, text, a boolean or None becomes a config key, such as
+model.depth.
+"""
 
-from groklab.config.plugins import register
-from groklab.config.schema import PLUGIN_RATES, ModelKind, OptimizerName, rates_taken_by
-from groklab.errors import InputError
-from groklab.tasks.families import FAMILIES
+from collections.abc import Callable
+from typing import Any
+
+from groklab.models.plugin import plugin_model
+from groklab.models.registry import MODELS
+from groklab.optimisers.plugin import plugin_optimiser
+from groklab.optimisers.registry import OPTIMISERS
+from groklab.tasks.registry import TASKS, plugin_task
 
 
-def register_task(name: str, rows: Callable[[int], Iterable[Iterable[object]]]) -> None:
-    """Make `name` a value of task.name. `rows(p)` gives each row: arguments, then target."""
-    register("task", name, rows, FAMILIES, ["p"])
+def register_task(name: str, rows: Callable[..., Any]) -> None:
+    """Make `name` a value of task.name.
 
-
-def register_model(name: str, build: Callable[[Any], tuple[Any, Any]]) -> None:
-    """Make `name` a value of model.kind. `build(shape)` returns two JAX functions.
-
-    `init(key)` gives a pytree of weights. `apply(weights, operands)` takes integer tokens
-    [rows, positions] to logits [rows, classes]. `shape` has positions, tokens, classes, width,
-    layers, d_model and heads.
+    `rows()` or `rows(p)` returns a Dataset, or gives each row of a table: arguments, then target.
     """
-    register("model", name, build, get_args(ModelKind), ["shape"])
+    TASKS.register(name, rows, plugin_task)
+
+
+def register_model(name: str, build: Callable[..., Any]) -> None:
+    """Make `name` a value of model.kind. `build(shape)` returns a torch.nn.Module.
+
+    The module takes a batch of inputs to [rows, shape.outputs]. `shape` has positions, tokens and
+    classes; inputs, features, outputs and length; and width, layers, d_model and heads.
+    For JAX, return `init(key)`, which gives a pytree of weights, and `apply(weights, inputs)`.
+    """
+    MODELS.register(name, build, plugin_model)
 
 
 def register_optimizer(name: str, build: Callable[..., Any]) -> None:
-    """Make `name` a value of optimizer.name. `build` returns an optax transformation.
+    """Make `name` a value of optimizer.name.
 
-    It gets those of lr, weight_decay, beta1, beta2, eps and momentum that its signature names, as
-    JAX scalars for the current step.
+    `build(params, lr)` returns a torch.optim optimiser, or `build(lr)` an optax transformation.
+    It also gets those of weight_decay, beta1, beta2, betas, eps and momentum that it names.
     """
-    rates = []
-    with suppress(TypeError, ValueError):  # it has no signature
-        rates = rates_taken_by(build)
-    if callable(build) and "lr" not in rates:
-        raise InputError(
-            f"The optimizer {name} must take lr, and may take {', '.join(PLUGIN_RATES[1:])}. "
-            "For example: lambda lr, weight_decay: optax.lion(lr, weight_decay=weight_decay)."
-        )
-    register("optimizer", name, build, get_args(OptimizerName), keywords=rates)
+    OPTIMISERS.register(name, build, plugin_optimiser)

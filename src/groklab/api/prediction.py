@@ -11,12 +11,18 @@ from typing import TYPE_CHECKING, Any
 from groklab.api.training import Spec, as_table, configs_of, run_config
 from groklab.errors import InputError
 from groklab.runs.run import Run
-from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.runs.store import DEFAULT_STORE, Store, writable
 from groklab.sweeps.planning import plan_sweep
 from groklab.sweeps.pools import Hardware, worker_count
 from groklab.tasks.measures import describe
 from groklab.tasks.structure import structure_of
-from groklab.theories.answering.predicting import FittedTheory, Prediction, shipped, shipped_theory
+from groklab.theories.answering.predicting import (
+    FittedTheory,
+    Prediction,
+    predict_from_config,
+    shipped,
+    shipped_theory,
+)
 from groklab.theories.answering.trial_runs import predict_from_pilot, predict_from_probe
 from groklab.theories.fitting.cases import Case, cases_of
 from groklab.theories.fitting.domain import fitted_domain
@@ -48,7 +54,7 @@ def predict(
     tier = "probe" if probe else "pilot" if pilot else "config"
     fitted = theory if isinstance(theory, FittedTheory) else shipped_theory(theory, tier)
     if tier == "config":
-        return fitted._predict(config)
+        return predict_from_config(fitted, config)
     if fitted.theory.tier != tier:
         raise InputError(
             f"{fitted.theory.name} is a {fitted.theory.tier} theory, and uses no {tier}."
@@ -56,7 +62,7 @@ def predict(
     train = partial(run_config, store=store, hardware=Hardware(), force=False, progress=progress)
     if probe:
         return predict_from_probe(fitted, config, train)
-    return predict_from_pilot(fitted, config, train, as_store(store).runs)
+    return predict_from_pilot(fitted, config, train, writable(store).runs)
 
 
 def plan(
@@ -66,7 +72,7 @@ def plan(
     force: bool = False,
 ) -> dict[str, Any]:
     """Estimate the steps and time that `sweep` would take, as `sweep --dry-run` does."""
-    store = as_store(store)
+    store = writable(store)
     return plan_sweep(configs_of(specs), store, shipped_theory(), worker_count(jobs), force)
 
 

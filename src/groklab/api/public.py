@@ -20,12 +20,14 @@ from groklab.runs.run import Run
 from groklab.runs.store import Store
 from groklab.studies.hypotheses.statistics import register_statistic
 from groklab.studies.verification import Verification
+from groklab.tasks.dataset import Dataset
 from groklab.theories.answering.predicting import FittedTheory, Prediction
 from groklab.theories.inputs import Inputs
 from groklab.theories.registry import register_theory
 from groklab.theories.theory import Theory
 
 __all__ = [
+    "Dataset",
     "FittedTheory",
     "GroklabError",
     "InputError",

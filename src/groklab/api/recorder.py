@@ -13,6 +13,7 @@ from groklab.api.training import Spec
 from groklab.errors import InputError
 from groklab.logs.names import parse_name
 from groklab.runs.imported import imported_run
+from groklab.runs.outcome import milestones_of
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE
 from groklab.runs.trace import TRACE_KEYS, rounded
@@ -30,7 +31,8 @@ class Recorder:
         self._target = Destination(store, specs)
         self._config = self._target.config({})
         if self._target.study:
-            refuse_if_taken(self._target.study, self._config)
+            refuse_if_taken(self._target.study, self._target.study.ledger(), self._config)
+        self._judged = milestones_of(self._config.settings)["gen"].column
         self._points: dict[int, dict[str, float]] = {}
         self._names: set[str] = set()
         # If the process is killed, `groklab import` reads this file.
@@ -68,14 +70,17 @@ class Recorder:
     ) -> None:
         if kind is None:
             self.close()
-        elif not self.run and any("test_acc" in point for point in self._points.values()):
+        elif not self.run and any(self._judged in point for point in self._points.values()):
             # A study must not mistake a run that was cut off for one that spent its budget.
             self._store(f"{kind.__name__}: {error}" if self._target.study else None)
 
     def _store(self, error: str | None) -> Run:
         names = dict.fromkeys(name for point in self._points.values() for name in point)
-        if "test_acc" not in names:
-            raise InputError("The recorder got no test_acc, so there is no run to store.")
+        if self._judged not in names:
+            hint = " To go by the loss, set train.gen_loss." * ("test_loss" in names)
+            raise InputError(
+                f"The recorder got no {self._judged}, so there is no run to store.{hint}"
+            )
         ordered = sorted(names, key=lambda name: (*TRACE_KEYS, name).index(name))
         columns = {name: [p.get(name, math.nan) for p in self._points.values()] for name in ordered}
         run = imported_run(

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from groklab.engine.backend import Device
 from groklab.errors import GroklabError
+from groklab.files import user_path
 from groklab.report.progress import progress_display
 from groklab.report.study import write_report
 from groklab.runs.collection import Runs
@@ -18,18 +20,17 @@ from groklab.studies.held_out.freezing import freeze_theory
 from groklab.studies.locks.chain import lock_protocol, protocol_lock
 from groklab.studies.locks.timestamps import check_authority, stamp, token_path
 from groklab.studies.protocol.folder import PROTOCOL, Folder, copy_bundled, start_study
-from groklab.studies.report_seals import check_amendments, earlier_results
+from groklab.studies.report_seals import check_amendments, check_ledger, earlier_results
 from groklab.studies.results import study_results
 from groklab.studies.verification import Verification, verify_study
 from groklab.sweeps.pools import Hardware
-from groklab.sweeps.worker import Device
 
 
 class Study:
     """A study's folder. Each method mirrors a `groklab study` command, and reads the files anew."""
 
     def __init__(self, path: str | Path) -> None:
-        path = Path(path).expanduser()
+        path = user_path(path)
         self.path = path.parent if path.name == PROTOCOL else path
 
     @classmethod
@@ -109,6 +110,7 @@ class Study:
             earlier = None  # a damaged report is simply written again
         if earlier:
             check_amendments(folder, earlier)
+            check_ledger(folder, evidence.ledger, earlier)
         write_report(folder, results, evidence.runs)
         return results
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,26 +10,30 @@ from typing import TYPE_CHECKING, Any
 from groklab.config.overrides import Override, load_source, parse_overrides
 from groklab.config.presets import DEFAULT_PRESET, PRESETS
 from groklab.config.schema import Config
+from groklab.engine.backend import Device
 from groklab.errors import GroklabError, InputError
 from groklab.grids.grid import expand
 from groklab.report.progress import progress_display
 from groklab.runs.collection import Runs
-from groklab.runs.run import Run
+from groklab.runs.run import Run, crash_messages
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.sweeps.planning import expected_seconds
-from groklab.sweeps.pools import Hardware
+from groklab.sweeps.pools import Hardware, run_checks
 from groklab.sweeps.runner import train_missing
-from groklab.sweeps.worker import Device
-from groklab.tasks.build import family_rows
+from groklab.tasks.build import task_rows
 
 if TYPE_CHECKING:
     import pandas as pd
+
+log = logging.getLogger(__name__)
 
 Spec = Override | Path
 """A preset's name or a TOML file (first, and optional), "key=value", or {key: value}."""
 
 
-def configs_of(specs: Iterable[Spec], *, single: bool = False) -> list[Config]:
+def configs_of(
+    specs: Iterable[Spec], *, single: bool = False, keep_failed: bool = False
+) -> list[Config]:
     first, *rest = [*specs] or [DEFAULT_PRESET]
     is_override = isinstance(first, str) and "=" in first and not first.lower().endswith(".toml")
     if is_override or not isinstance(first, str | Path):
@@ -38,7 +43,7 @@ def configs_of(specs: Iterable[Spec], *, single: bool = False) -> list[Config]:
     for key, values in (base | overrides).items():
         if single and len(values) > 1:
             raise InputError(f"{key} has {len(values):,} values. Give one, or use `groklab sweep`.")
-    return expand(base, overrides)
+    return expand(base, overrides, keep_failed=keep_failed)
 
 
 def run_configs(
@@ -95,14 +100,16 @@ def sweep(
 
     Example: sweep("mlp", {"optimizer.weight_decay": [0.3, 1]}, "seed=0..2")
     """
-    return run_configs(configs_of(specs), store, Hardware(jobs, device, client), force, progress)
+    configs = configs_of(specs, keep_failed=True)
+    runs = run_configs(configs, store, Hardware(jobs, device, client), force, progress)
+    for message in crash_messages(runs):
+        log.warning("%s", message)
+    return runs
 
 
 def check_rows(*specs: Spec) -> list[dict[str, Any]]:
     (config,) = configs_of(specs, single=True)
-    from groklab.engine.checks import run_checks
-
-    return [check.to_dict() for check in run_checks(config)]
+    return run_checks(config)
 
 
 def preset_rows() -> list[dict[str, Any]]:
@@ -134,4 +141,4 @@ def presets() -> pd.DataFrame:
 
 def list_tasks() -> pd.DataFrame:
     """Each task family's name, formula and size keys."""
-    return as_table(family_rows())
+    return as_table(task_rows())

@@ -9,7 +9,7 @@ from groklab.cli.output import print_json, print_table
 from groklab.config.keys import flatten
 from groklab.config.presets import PRESETS
 from groklab.report.text import TextTable, text_of
-from groklab.tasks.build import family_rows
+from groklab.tasks.build import task_rows
 
 app = Typer()
 tasks = Typer(no_args_is_help=True)
@@ -37,8 +37,8 @@ def presets(as_json: AsJson = False) -> None:
 def list_tasks(as_json: AsJson = False) -> None:
     """List the values of task.name."""
     if as_json:
-        return print_json(family_rows())
-    rows = [list(row.values()) for row in family_rows()]
+        return print_json(task_rows())
+    rows = [list(row.values()) for row in task_rows()]
     note = "With task.p, operands run from 0 to p − 1 and the result is taken mod p."
     return print_table(TextTable(["task.name", "target", "default size"], rows, note), wrap=True)
 

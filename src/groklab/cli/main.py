@@ -1,51 +1,37 @@
-"""The entry point: gathers the commands, and turns failures into one message and an exit code."""
+"""The entry point: turns failures into one message and an exit code."""
 
 import gc
+import io
 import signal
 import sys
-from importlib.metadata import version
-from typing import Annotated
 
-from typer import Exit, Option, Typer
-
-from groklab.cli import analysis, catalogue, importing, prediction, runs, studies, training
-from groklab.cli.output import tell
 from groklab.errors import GroklabError, InputError
 
-app = Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for group in (training, runs, importing, analysis, studies, prediction, catalogue):
-    app.add_typer(group.app)
+INTERRUPTED = 130
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(version("groklab"))
-        raise Exit
+def _run() -> None:
+    from groklab.cli.commands import app  # here, so that Ctrl-C while it loads is handled
 
-
-@app.callback()
-def groklab(
-    _: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """A laboratory for grokking: a network fits its training set, and generalises much later."""
+    app(prog_name="groklab")
 
 
 def main() -> None:
     # A batch scheduler ends a job with SIGTERM. Treat it as Ctrl-C, which saves checkpoints.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(100_000)  # a listing makes many objects and no cycles
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8")  # Windows gives a pipe a code page such as cp1252
     try:
-        app(prog_name="groklab")
+        return _run()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
     except GroklabError as error:
-        tell(f"Error: {error}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        message, code = str(error), 2 if isinstance(error, InputError) else 1
     except OSError as error:
-        tell(f"Error: {error.filename or 'groklab'}: {error.strerror or error}.")
-        sys.exit(1)
+        message, code = f"{error.filename or 'groklab'}: {error.strerror or error}.", 1
+    except MemoryError:
+        message, code = "Out of memory. Finished runs are stored. Try fewer --jobs or rows.", 1
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(code)

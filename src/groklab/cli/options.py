@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from groklab.sweeps.worker import Device
+from groklab.engine.backend import Device
 
 Specs = Annotated[
     list[str] | None,

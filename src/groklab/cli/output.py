@@ -11,7 +11,7 @@ from rich.table import Table
 from typer import Exit
 
 from groklab.report.text import TextTable
-from groklab.runs.run import SHORT_ID, Run
+from groklab.runs.run import Run, crash_messages
 
 
 def print_json(content: Any) -> None:
@@ -44,8 +44,6 @@ def print_table(content: TextTable, *, wrap: bool = False) -> None:
 
 
 def exit_if_crashed(runs: Iterable[Run]) -> None:
-    crashed = [run for run in runs if run.status == "crashed"]
-    for run in crashed:
-        tell(f"Run {run.id[:SHORT_ID]} crashed, and is tried again next time. {run.error}")
-    if crashed:
+    if messages := crash_messages(runs):
+        tell("\n".join(messages))
         raise Exit(1)

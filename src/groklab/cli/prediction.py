@@ -8,7 +8,6 @@ from typer import Argument, Option, Typer
 from groklab.api import prediction as api
 from groklab.cli.options import AsJson, Specs, StorePath
 from groklab.cli.output import print_json, print_table, tell
-from groklab.errors import InputError
 from groklab.report.scores import (
     constants_table,
     family_table,
@@ -32,9 +31,6 @@ Stores = Annotated[
 
 
 def _runs_in(stores: list[Path]) -> list[Run]:
-    for path in stores:
-        if not path.expanduser().is_dir():
-            raise InputError(f"The store {path} does not exist.")
     return [run for path in stores for run in Store(path).runs()]
 
 

@@ -13,7 +13,7 @@ from groklab.report.text import cell_table, run_description, run_table, text_of
 from groklab.runs.cells import cell_rows
 from groklab.runs.collection import Runs
 from groklab.runs.export import export_table
-from groklab.runs.store import DEFAULT_STORE, Store
+from groklab.runs.store import DEFAULT_STORE, Store, writable
 
 app = Typer()
 
@@ -23,7 +23,7 @@ FILTER_HELP = "Filters on config keys or outcomes, such as task.p=31,59 status=g
 def _select(store: Path, words: list[str], mem: float | None, gen: float | None) -> Runs:
     """Words with "=" are filters, and the rest are ids."""
     ids = [word for word in words if "=" not in word]
-    runs = Runs(map(Store(store).get, ids)) if ids else Store(store).runs()
+    runs = Runs(map(Store(store).get, ids)) if ids else writable(store).runs()
     if mem is not None or gen is not None:
         runs = runs.with_thresholds(mem, gen)
     return runs.where(*(word for word in words if "=" in word))
@@ -63,12 +63,12 @@ def runs(
         records = [run.to_dict(trace=show or traces) for run in chosen]
         print_json(records[0] if show else records)
     elif show:
-        settings = (f"{key}={text_of(value)}" for key, value in chosen[0]._settings.items())
+        settings = (f"{key}={text_of(value)}" for key, value in chosen[0].settings.items())
         print(run_description(chosen[0]), "", *settings, sep="\n")
-    elif not chosen:
-        tell(f"No {'matching ' if words else ''}runs in {store.absolute()}.")
-    elif not out:
+    elif chosen and not out:
         print_table(cell_table(chosen) if cells else run_table(chosen))
+    if not chosen:
+        tell(f"No {'matching ' if words else ''}runs in {store.absolute()}.")
 
 
 @app.command()

@@ -121,6 +121,8 @@ def report(folder: StudyPath, as_json: AsJson = False) -> None:
         return print_json(results)
     print(results["title"], end="\n\n")
     print_table(verdict_table(results))
+    for event in results["replaced"]:
+        print(event["text"])
     for hypothesis in results["hypotheses"]:
         if hypothesis["reason"]:
             print(f"{hypothesis['name']}: {hypothesis['reason']}")

@@ -10,7 +10,7 @@ from groklab.api.analysis import plot as draw
 from groklab.api.prediction import plan
 from groklab.cli.options import AsJson, Force, Jobs, OnDevice, Scheduler, Specs, StorePath
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
-from groklab.files import check_output_path
+from groklab.files import check_output_path, user_path
 from groklab.report.curves import MAX_PLOTTED_RUNS
 from groklab.report.figures import FIGURE_SUFFIXES
 from groklab.report.scores import plan_table
@@ -64,16 +64,15 @@ def sweep(
         return
     if plot:
         check_output_path(plot, FIGURE_SUFFIXES)
-    runs = api.sweep(
-        *specs or [], store=store, jobs=jobs, device=device, client=scheduler, force=force
-    )
+    configs = api.configs_of(specs or [], keep_failed=True)
+    runs = api.run_configs(configs, store, Hardware(jobs, device, scheduler), force, True)
     if as_json:
         print_json([run.to_dict() for run in runs])
     else:
         print_table(cell_table(runs))
     drawable = 0 < sum(run.status != "crashed" for run in runs) <= MAX_PLOTTED_RUNS
     if plot or (drawable and not as_json):
-        path = plot or store.expanduser() / "sweep.png"
+        path = plot or user_path(store) / "sweep.png"
         draw(runs, path)
         tell(f"Curves: {path}")
     exit_if_crashed(runs)

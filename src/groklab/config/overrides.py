@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from groklab.config.keys import flatten, known_key
+from groklab.config.content import Content
+from groklab.config.fields import MAX_SAVED_WEIGHTS
+from groklab.config.keys import flatten, possible_key
 from groklab.config.presets import DEFAULT_PRESET, PRESETS
-from groklab.config.schema import MAX_SAVED_WEIGHTS
 from groklab.config.settings_file import read_settings_file
 from groklab.errors import InputError, unknown
 
@@ -73,6 +74,8 @@ def _parse_values(key: str, text: str) -> Sequence[Any]:
 
 
 def _as_values(key: str, value: Any) -> Sequence[Any]:
+    if isinstance(value, Content):
+        return [value]
     if hasattr(value, "tolist"):  # NumPy and pandas
         value = value.tolist()
     if isinstance(value, str):
@@ -111,7 +114,7 @@ def parse_overrides(overrides: Iterable[Override]) -> Axes:
 
 
 def checked_keys(pairs: Axes) -> Axes:
-    axes = {known_key(key): values for key, values in pairs.items()}
+    axes = {possible_key(key): values for key, values in pairs.items()}
     if labels := axes.get("measure.save_weights"):  # one run saves at all of them
         axes["measure.save_weights"] = [",".join(map(str, labels[: MAX_SAVED_WEIGHTS + 1]))]
     return axes

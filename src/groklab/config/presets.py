@@ -99,6 +99,48 @@ PRESETS = {
             "train.steps": 9600,
         },
     ),
+    "mnist": Preset(
+        "Omnigrok's MLP on 1,000 digits, from weights 8 times too large. It never nears 95% on "
+        "the other 4,000, so t_gen is read at 70%.",
+        {
+            "task.name": "mnist",
+            "task.train_fraction": 0.2,
+            "model.kind": "mlp",
+            "model.width": 200,
+            "model.layers": 2,
+            "model.bias": True,
+            "model.init": "torch",
+            "model.init_scale": 8.0,
+            "optimizer.weight_decay": 0.1,
+            "optimizer.beta2": 0.999,
+            "train.batch_size": 200,
+            "train.loss": "mse",
+            "train.gen_threshold": 0.7,
+            "train.steps": 100_000,
+        },
+    ),
+    "teacher": Preset(
+        "Omnigrok's student, from weights twice too large, regressing a tanh teacher on 100 rows.",
+        {
+            "task.name": "teacher",
+            "task.rows": 200,
+            "task.train_fraction": 0.5,
+            "model.kind": "mlp",
+            "model.width": 100,
+            "model.layers": 2,
+            "model.activation": "tanh",
+            "model.bias": True,
+            "model.init": "torch",
+            "model.init_scale": 2.0,
+            "optimizer.lr": 3e-4,
+            "optimizer.weight_decay": 0.3,
+            "optimizer.beta2": 0.999,
+            "train.loss": "mse",
+            "train.mem_threshold": 0.95,
+            "train.tolerance": 0.001,
+            "train.steps": 100_000,
+        },
+    ),
 }
 
 DEFAULT_PRESET = "mlp"

@@ -13,6 +13,8 @@ class Stream(IntEnum):
     LABEL_NOISE = 4
     FAMILIES = 5
     SETTINGS = 6
+    DROPOUT = 7
+    WITNESS = 8
 
 
 def random_state(stream: Stream, *seeds: int) -> np.random.RandomState:

@@ -3,15 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+from groklab.config.keys import FILE_KEYS
 from groklab.errors import InputError
-from groklab.files import read_toml
+from groklab.files import read_toml, user_path
 
 # Tables whose keys are a user's own names, in which case matters.
 _VERBATIM = (".statistic.columns", ".statistic.options")
+_PATHS = tuple(f".{key}" for key in FILE_KEYS)
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
-    """Keys come back in lower case, and each task.table as relative to this file."""
+    """Keys come back in lower case, and each file's path as relative to this file."""
 
     def merged(first: Any, second: Any, key: str) -> dict[str, Any]:
         if not (isinstance(first, dict) and isinstance(second, dict)):
@@ -25,8 +27,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     def tidied(content: Any, key: str) -> Any:
         if isinstance(content, list):
             return [tidied(item, key) for item in content]
-        if isinstance(content, str) and key.endswith(".task.table"):
-            return path.parent / Path(content).expanduser()
+        if isinstance(content, str) and key.endswith(_PATHS):
+            return path.parent / user_path(content)
         if not isinstance(content, dict) or key.endswith(_VERBATIM):
             return content
         table: dict[str, Any] = {}

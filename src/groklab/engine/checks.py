@@ -10,16 +10,16 @@ import numpy as np
 import optax
 from jax import Array
 
-from groklab.config.keys import to_config
 from groklab.config.schema import Config
-from groklab.engine.forward import starting_weights
-from groklab.engine.jax_backend.objective import Objective
+from groklab.engine.jax_backend.objective import Objective, rows_of
 from groklab.engine.jax_backend.update import Optimiser, rates_of
 from groklab.engine.kernels import chosen_kernel
-from groklab.engine.loop import rows_of
-from groklab.models.architecture import Architecture
+from groklab.errors import InputError
+from groklab.grids.resolving import to_config
+from groklab.models.initial import initial_weights
+from groklab.models.plugin import is_torch_module
 from groklab.runs.trace import finite_or_none
-from groklab.tasks.build import build_table
+from groklab.tasks.build import whole_data
 
 COORDINATES = 240
 ROWS = 64
@@ -38,26 +38,27 @@ class Check(NamedTuple):
         return self._asdict() | {"error": finite_or_none(self.error), "passed": passed}
 
 
-def run_checks(config: Config) -> list[Check]:
+def run_checks(config: Config) -> list[dict[str, Any]]:
     with jax.enable_x64(True):
-        return [*_gradient_checks(config), *(_decay_check(config, dtype) for dtype in TOLERANCES)]
+        checks = [*_gradient_checks(config), *(_decay_check(config, dtype) for dtype in TOLERANCES)]
+    return [check.to_dict() for check in checks]
 
 
 def _gradient_checks(config: Config) -> list[Check]:
     """The worst error over sampled coordinates, relative to the largest of their slopes."""
-    table = build_table(config.task)
-    model = Architecture.of(config, table)
-    objective = Objective.of(config, model, chosen_kernel())
-    weights = starting_weights(config, model)
+    objective, examples = Objective.of(config, chosen_kernel()), whole_data(config.task).train
+    if is_torch_module(objective.model):
+        raise InputError("These checks are of JAX gradients. PyTorch has torch.autograd.gradcheck")
+    weights = initial_weights(config, objective.model)
     random = np.random.RandomState(config.seed)
-    chosen = random.permutation(table.rows)[:ROWS]
+    chosen = examples.take(random.permutation(len(examples.inputs))[:ROWS])
     coordinates = [
         (name, random.randint(array.size))
         for name, array in weights.items()
         for _ in range(math.ceil(COORDINATES / len(weights)))
     ]
     plain_score = jax.jit(replace(objective, kernel=None).score)
-    rows = rows_of(table, chosen, "float64")
+    rows = rows_of(chosen, "float64")
 
     def loss_at(name: str, index: int, nudge: float) -> float:
         moved = weights[name].copy()
@@ -70,7 +71,7 @@ def _gradient_checks(config: Config) -> list[Check]:
     checks = []
     for dtype, tolerance in TOLERANCES.items():
         cast = {name: array.astype(dtype) for name, array in weights.items()}
-        _, gradient = jax.jit(objective.score_and_gradient)(cast, rows_of(table, chosen, dtype))
+        _, gradient = jax.jit(objective.score_and_gradient)(cast, rows_of(chosen, dtype))
         found = np.array([np.asarray(gradient[name]).flat[index] for name, index in coordinates])
         error = float(np.abs(found - slopes).max() / np.abs(slopes).max())
         name = f"{dtype} gradient against float64 finite differences ({len(slopes)} coordinates)"

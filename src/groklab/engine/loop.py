@@ -1,214 +1,89 @@
-"""The training loop. It advances a run by a slice of time, and hands back all of its state."""
+"""The training loop. It advances runs by a slice of time, and hands back all of their state."""
 
 import math
 import time
-from functools import cached_property
-from typing import Any
-
-import jax
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 
 from groklab.config.schema import Config
-from groklab.engine import schedule
-from groklab.engine.forward import starting_weights
-from groklab.engine.jax_backend.compiling import compiled
-from groklab.engine.jax_backend.objective import Objective, Rows
-from groklab.engine.jax_backend.program import Program, State
-from groklab.engine.jax_backend.update import Optimiser, rates_of
-from groklab.engine.kernels import chosen_kernel
-from groklab.engine.progress_measures import ProgressMeasures
-from groklab.engine.provenance import CPU, provenance
-from groklab.models.architecture import Architecture
-from groklab.runs.checkpoint import Arrays, Checkpoint
-from groklab.runs.outcome import blew_up, first_step_reaching
-from groklab.runs.trace import TRACE_KEYS, rounded
-from groklab.tasks.build import build_table
-from groklab.tasks.table import Integers, Table
+from groklab.engine.backend import Backend, Device
+from groklab.engine.choosing import open_backend
+from groklab.engine.logbook import Logbook
+from groklab.engine.measures import key_frequencies
+from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.trace import TRACE_KEYS
 
-STEPS_PER_CALL = 32
+Started = tuple[Config, Checkpoint | None]
+
+
+class Loop:
+    """Keeps its last backend, which a run's next slice can then use as it stands."""
+
+    def __init__(self, device: Device = "cpu") -> None:
+        self._device = device
+        self._paused: tuple[list[tuple[str, int]], Backend] | None = None
+
+    def advance(self, runs: Sequence[Started], seconds: float = math.inf) -> list[Checkpoint]:
+        """Advances as many of the runs as the backend holds, from the first.
+
+        It ends after about `seconds`, or once half of them have finished. A trace does not depend
+        on where the slices end.
+        """
+        backend = self._backend_for(runs)
+        books = [Logbook(*run, backend, lane) for lane, run in enumerate(runs[: backend.lanes])]
+        ends = _train(backend, books, seconds)
+        if _awaits_replay(books[0].config, ends[0]):
+            return [self._replay(books[0], ends[0], seconds)]
+        if not any(end.finished for end in ends):
+            self._paused = [(book.config.id, book.step) for book in books], backend
+        return ends
+
+    def _backend_for(self, runs: Sequence[Started]) -> Backend:
+        paused, self._paused = self._paused, None
+        if paused and paused[0] == [(config.id, at.step if at else 0) for config, at in runs]:
+            return paused[1]
+        del paused  # so that its memory is free for the next
+        states = [at.arrays if at else None for _, at in runs]
+        return open_backend([config for config, _ in runs], states, self._device)
+
+    def _replay(self, book: Logbook, end: Checkpoint, seconds: float) -> Checkpoint:
+        """Restricted loss needs the final model's frequencies, so the run is taken again."""
+        provenance = end.provenance | {"key_frequencies": key_frequencies(book.network())}
+        provenance.pop("began_on", None)
+        start = Checkpoint(0, end.last_step, 0.0, dict.fromkeys(TRACE_KEYS, ()), provenance, {})
+        (again,) = self.advance([(book.config, start)], seconds)
+        return replace(again, saved_weights=end.saved_weights | again.saved_weights)
 
 
 def advance(
     config: Config, start: Checkpoint | None = None, seconds: float = math.inf
 ) -> Checkpoint:
-    """Train for about `seconds`. The trace does not depend on where the slices end."""
-    with jax.enable_x64(config.train.precision == "float64"):
-        trainer = Trainer(config, start)
-        trainer.train_for(seconds)
-        if trainer.finished and trainer.awaits_key_frequencies:
-            # Restricted loss needs the final model's frequencies, so the run is replayed.
-            replay = Trainer(config, None, trainer.final_key_frequencies())
-            replay.saved_weights = trainer.saved_weights
-            replay.train_for(seconds)
-            trainer = replay
-        return trainer.checkpoint()
+    return Loop().advance([(config, start)], seconds)[0]
 
 
-def _device() -> str:
-    device = jax.devices()[0]
-    return f"{device.platform} ({device.device_kind})" if device.platform != "cpu" else CPU
+def _awaits_replay(config: Config, end: Checkpoint) -> bool:
+    wanted = config.measure.restricted_loss and "key_frequencies" not in end.provenance
+    return wanted and end.finished
 
 
-def _other_hardware(start: Checkpoint, here: dict[str, Any]) -> str | None:
-    """It rounds differently, so the trace is then that of no unbroken run."""
-    then, now = (f"{p['device']}, kernel {p['kernel']}" for p in (start.provenance, here))
-    return then if then != now else None
-
-
-def rows_of(table: Table, chosen: Integers, dtype: str) -> Rows:
-    shares = np.full(len(chosen), 1 / len(chosen), dtype)
-    return Rows(*jax.device_put((table.operands[chosen], table.labels[chosen], shares)))
-
-
-class Trainer:
-    def __init__(
-        self, config: Config, start: Checkpoint | None, key_frequencies: list[int] | None = None
-    ) -> None:
-        self.config = config
-        dtype = "float64" if config.train.precision == "float64" else "float32"
-        table = build_table(config.task)
-        train, test = table.split(config.task.train_fraction, config.split_seed)
-        noisy = table.with_noise(train, config.intervention.label_noise, config.split_seed)
-        self.train, self.test = rows_of(noisy, train, dtype), rows_of(table, test, dtype)
-        self.rates = rates_of(config, dtype)
-        model = Architecture.of(config, table)
-        self.program = Program(Objective.of(config, model, chosen_kernel()), Optimiser.of(config))
-
-        weights = jax.tree.map(lambda w: w.astype(dtype), starting_weights(config, model))
-        state = State(weights, self.program.optimiser.start(self.rates, weights))
-        if start:
-            state = jax.tree.unflatten(jax.tree.structure(state), start.arrays)
-            key_frequencies = start.provenance.get("key_frequencies")
-        self.state = jax.device_put(jax.tree.map(np.array, state), may_alias=False)
-        self.provenance = provenance(self.program.objective.kernel, _device())
-        if start and (
-            began := start.provenance.get("began_on") or _other_hardware(start, self.provenance)
-        ):
-            self.provenance = self.provenance | {"began_on": began}
-        self.step = start.step if start else 0
-        self.seconds = start.seconds if start else 0.0
-        logged = start.trace if start else dict.fromkeys(TRACE_KEYS, ())
-        self.trace = {key: list(column) for key, column in logged.items()}
-        self.thresholds = {
-            "mem": ("train_acc", config.train.mem_threshold),
-            "gen": ("test_acc", config.train.gen_threshold),
-        }
-        self.reached = {
-            name: first_step_reaching(self.trace, *rule) for name, rule in self.thresholds.items()
-        }
-        self.save_at = set((config.measure.save_weights or "").split())
-        self.saved_weights: dict[str, Arrays] = {}
-
-        self.key_frequencies = key_frequencies
-        self.measures = ProgressMeasures(model, config.measure)
-        self._measure_more = None
-        if config.measure.adds_columns:
-            self.grid = rows_of(table, np.arange(table.rows), dtype)
-            self.keys = np.isin(np.arange(table.tokens // 2 + 1), key_frequencies or [])
-            self._measure_more = compiled(self.measures.measure, *self._measure_arguments())
-
-    @property
-    def last_step(self) -> int:
-        return schedule.last_step(self.reached["gen"], self.config.train)
-
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.last_step or (bool(self.trace["step"]) and blew_up(self.trace))
-
-    @property
-    def awaits_key_frequencies(self) -> bool:
-        return self.config.measure.restricted_loss and self.key_frequencies is None
-
-    def final_key_frequencies(self) -> list[int]:
-        return self.measures.key_frequencies(self.state.weights, self.grid)
-
-    @property
-    def log_is_due(self) -> bool:
-        return self.step == self._next_log_step
-
-    @property
-    def _next_log_step(self) -> int:
-        if not self.trace["step"]:
-            return 0
-        due = schedule.next_log_step(int(self.trace["step"][-1]), self.config.train)
-        return min(due, self.last_step)
-
-    @property
-    def steps_to_next_stop(self) -> int:
-        saves = (int(label) - self.step for label in self.save_at if label.isdigit())
-        return min(self._next_log_step - self.step, STEPS_PER_CALL, *(s for s in saves if s > 0))
-
-    def train_for(self, seconds: float) -> None:
-        take_steps, measure = self._programs
-        began = time.perf_counter()
-        while not self.finished:
-            if count := self.steps_to_next_stop:
-                self.state = jax.block_until_ready(take_steps(*self._step_arguments(count)))
-                self.step += count
-            self._save_weights(str(self.step))
-            if self.log_is_due:
-                self.log(measure(self.state.weights, self.train, self.test).tolist())
-            if count and time.perf_counter() - began >= seconds:
-                break
-        if self.finished:
-            self._save_weights("end")
-        self.seconds += time.perf_counter() - began
-
-    @cached_property
-    def _programs(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
-        take_steps = compiled(self.program.take_steps, *self._step_arguments(0))
-        return take_steps, compiled(self.program.measure, self.state.weights, self.train, self.test)
-
-    def checkpoint(self) -> Checkpoint:
-        keys = {} if self.key_frequencies is None else {"key_frequencies": self.key_frequencies}
-        return Checkpoint(
-            step=self.step,
-            last_step=self.step if self.finished else self.last_step,
-            seconds=self.seconds,
-            trace=self.trace,
-            provenance=self.provenance | keys,
-            arrays=[np.array(leaf) for leaf in jax.tree.leaves(self.state)],
-            saved_weights=self.saved_weights,
-        )
-
-    def batches(self, count: int) -> Integers | None:
-        """The row numbers for each of the next steps, or None for the full batch."""
-        size, rows = self.config.train.batch_size, len(self.train.labels)
-        if size == "full" or size >= rows:
-            return None
-        batches = np.zeros((STEPS_PER_CALL, size), np.int32)
-        for i in range(count):
-            batches[i] = schedule.batch_at(self.step + i, rows, size, self.config.seed)
-        return batches
-
-    def _step_arguments(self, count: int) -> tuple[object, ...]:
-        steps = np.int32(self.step), np.int32(count)
-        return self.state, self.rates, self.train, self.batches(count), *steps
-
-    def _measure_arguments(self) -> tuple[Any, ...]:
-        return self.state.weights, self.train, self.grid, self.keys
-
-    def _save_weights(self, label: str) -> None:
-        if label in self.save_at:
-            self.saved_weights[label] = jax.tree.map(np.array, self.state.weights)
-
-    def log(self, measured: list[float]) -> None:
-        """Adds what Program.measure found to the trace."""
-        train_loss, train_right, test_loss, test_right, weight_norm, grad_norm = measured
-        point = {
-            "train_loss": train_loss,
-            "train_acc": train_right / len(self.train.labels),
-            "test_loss": test_loss,
-            "test_acc": test_right / len(self.test.labels),
-            "weight_norm": weight_norm,
-            "grad_norm": grad_norm,
-        }
-        if self._measure_more and not self.awaits_key_frequencies:
-            point |= self._measure_more(*self._measure_arguments())
-        self.trace["step"].append(self.step)
-        for key, value in point.items():
-            self.trace.setdefault(key, []).append(rounded(float(value)))
-        for name, (key, threshold) in self.thresholds.items():
-            if self.reached[name] is None and self.trace[key][-1] >= threshold:
-                self.reached[name] = self.step
-                self._save_weights(name)
+def _train(backend: Backend, books: Sequence[Logbook], seconds: float) -> list[Checkpoint]:
+    """A finished run's lane idles until the slice ends."""
+    ends = {lane: book.checkpoint() for lane, book in enumerate(books) if book.finished}
+    live = {lane: book for lane, book in enumerate(books) if lane not in ends}
+    enough, deadline = len(live) // 2, (now := time.perf_counter()) + seconds
+    while len(live) > enough:
+        count = min(backend.steps_per_call, *(book.steps_to_next_stop for book in live.values()))
+        if count:
+            backend.take_steps([book.step for book in books], count)
+        scores = cache(backend.scores) if len(live) > 1 else backend.scores
+        for lane, book in live.items():
+            book.arrive(count, lambda: scores()[lane])  # noqa: B023
+        before, now = now, time.perf_counter()
+        for book in live.values():
+            book.seconds += (now - before) / len(live)
+        for lane in [lane for lane, book in live.items() if book.finished]:
+            ends[lane] = live.pop(lane).checkpoint()
+        if count and now >= deadline:
+            break
+    return [ends.get(lane) or book.checkpoint() for lane, book in enumerate(books)]

@@ -28,6 +28,11 @@ def last_step(t_gen: int | None, train: TrainConfig) -> int:
     return min(train.steps, stop_after(t_gen))
 
 
+def batch_size(train: TrainConfig, rows: int) -> int | None:
+    """None for the full batch."""
+    return None if train.batch_size == "full" or train.batch_size >= rows else train.batch_size
+
+
 @lru_cache(maxsize=2)
 def _epoch(rows: int, size: int, seed: int, epoch: int) -> Integers:
     order = random_state(Stream.BATCHES, seed, epoch).permutation(rows).astype(np.int32)

@@ -6,13 +6,16 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from groklab.config.keys import OPTIONS, flatten, to_config
+from groklab.config.keys import OPTIONS
 from groklab.config.overrides import Axes
 from groklab.config.schema import Config, ModelConfig
 from groklab.errors import InputError
-from groklab.models.architecture import Architecture
-from groklab.tasks.build import build_table, checked_size
-from groklab.tasks.families import Size
+from groklab.grids.resolving import lenient_config
+from groklab.grids.sources import forget_sources
+from groklab.models.architecture import ModelEntry
+from groklab.models.registry import sized
+from groklab.tasks.build import build_table, is_dataset, outline_of
+from groklab.tasks.dataset import Signature
 
 MAX_RUNS = 250_000
 
@@ -20,19 +23,36 @@ log = logging.getLogger(__name__)
 
 
 @lru_cache(maxsize=1024)
-def _check_model(model: ModelConfig, size: Size) -> None:
-    Architecture.sized(model, size.positions, size.tokens, size.classes).check_size()
+def _checked_entry(model: ModelConfig, signature: Signature) -> ModelEntry:
+    architecture = sized(model, signature)
+    architecture.check()
+    return architecture.entry
 
 
-def _check_measures(config: Config) -> None:
-    measure = config.measure
-    for name in ("fourier", "spectral_entropy"):
-        if getattr(measure, name) and config.model.plugin:
-            raise InputError(f"measure.{name} reads inside a model, so it needs a built-in one.")
-    if measure.restricted_loss and not build_table(config.task).depends_on_the_sum_alone():
+def _check(config: Config) -> None:
+    signature, measure = outline_of(config.task).signature, config.measure
+    entry = _checked_entry(config.model, signature)
+    if measure.fourier and not entry.embedding:
+        raise InputError("measure.fourier reads an embedding, so it needs a built-in token model.")
+    if measure.spectral_entropy and not entry.features:
+        raise InputError(
+            "measure.spectral_entropy reads inside a model, so it needs a built-in one."
+        )
+    if measure.restricted_loss and (
+        is_dataset(config.task) or not build_table(config.task).depends_on_the_sum_alone()
+    ):
         raise InputError(
             "measure.restricted_loss needs a task whose target depends on (a + b) mod p alone, "
             "such as modadd."
+        )
+    if config.intervention.label_noise and signature.regression:
+        raise InputError("intervention.label_noise changes classes, and these targets are numbers.")
+    if "schedule" in (rates := config.optimizer.resolved()) and (
+        rates["warmup"] >= rates["schedule_steps"]
+    ):
+        raise InputError(
+            f"optimizer.warmup={rates['warmup']} must be below the schedule's length, which "
+            f"includes it: optimizer.schedule_steps={rates['schedule_steps']}."
         )
 
 
@@ -52,8 +72,12 @@ def count_runs(axes: Axes) -> int:
     return math.prod(map(len, axes.values()))
 
 
-def expand(base: Axes, overrides: Axes) -> list[Config]:
-    """Every distinct combination, with the last key varying fastest."""
+def expand(base: Axes, overrides: Axes, *, keep_failed: bool = False) -> list[Config]:
+    """Every distinct combination, with the last key varying fastest.
+
+    With `keep_failed`, a task whose data cannot be had is refused only if every task is such.
+    """
+    forget_sources()
     axes = {key: values for key, values in base.items() if key not in overrides} | overrides
     if count_runs(axes) > MAX_RUNS:
         sizes = " × ".join(f"{len(v):,} {key}" for key, v in axes.items() if len(v) > 1)
@@ -68,12 +92,17 @@ def expand(base: Axes, overrides: Axes) -> list[Config]:
         if key not in OPTIONS or any(v not in (OPTIONS[key], "none", "off") for v in values)
     }
     for values in itertools.product(*axes.values()):
-        config = to_config(dict(zip(axes, values, strict=True)))
-        _check_model(config.model, checked_size(config.task))
-        _check_measures(config)
+        config = lenient_config(dict(zip(axes, values, strict=True)))
+        if not config.task.failure:
+            _check(config)
+        elif not keep_failed:
+            raise InputError(config.task.failure)
         configs.setdefault(config.id, config)
         if unused:
-            unused -= flatten(config.resolved()).keys()
+            unused -= config.settings.keys()
+    failures = [config.task.failure for config in configs.values()]
+    if all(failures):
+        raise InputError(failures[0])
     for key in sorted(unused):
         log.warning("%s has no effect with these other settings, and is ignored.", key)
     late = {name: c.train.steps for c in configs.values() for name in _past_the_budget(c)}

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from groklab.config.keys import EXTRA, KEYS, THRESHOLD_KEYS, Settings, flatten, known_key, to_config
+from groklab.config.entries import NAME_KEYS
+from groklab.config.keys import EXTRA, KEYS, THRESHOLD_KEYS, Settings, nested
 from groklab.config.overrides import Axes, Override, checked_keys, parse_pairs, preset_axes
-from groklab.config.plugins import NAME_KEYS
 from groklab.config.presets import PRESETS
 from groklab.config.schema import Config
 from groklab.config.settings_file import read_settings_file
 from groklab.errors import InputError
 from groklab.files import digest
+from groklab.grids.resolving import checked_setting, own_keys, to_config
+from groklab.grids.sources import forget_sources
 
 MAX_PLANNED_RUNS = 250_000
 _FREE_TEXT = tuple(f"{section}.{key}" for section, key in NAME_KEYS.items())
@@ -23,20 +25,21 @@ _FREE_TEXT = tuple(f"{section}.{key}" for section, key in NAME_KEYS.items())
 
 def imported_axes(overrides: Iterable[Override]) -> Axes:
     """Config keys, and any of the user's own under `extra.`."""
+    forget_sources()
     axes = parse_pairs(overrides)
     extras = {key: axes.pop(key) for key in list(axes) if key.startswith(EXTRA)}
     return checked_keys(axes) | extras
 
 
 def _checked(key: str, value: Any) -> Any:
-    if key.startswith(EXTRA) or key in _FREE_TEXT:
+    if key.startswith(EXTRA) or key in _FREE_TEXT or key in own_keys():
         if not re.fullmatch(r"\w+\.[a-z_]\w*", key):
             raise InputError(f"The key {key} must be extra. and then letters, digits or _.")
         is_number = isinstance(value, int | float) and math.isfinite(value) and abs(value) < 2**53
         if not (is_number or isinstance(value, str)):
             raise InputError(f"{key}={value!r} is not allowed. It must be text or a finite number.")
         return value.lower() if isinstance(value, str) else value
-    return flatten(to_config({key: value}).model_dump())[known_key(key)]
+    return checked_setting(key, value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +56,10 @@ class ImportedConfig:
         known = {key: values[0] for key, values in preset_axes(preset).items()}
         known |= {key: value for key, value in given.items() if not key.startswith(EXTRA)}
         extras = {key: _checked(key, value) for key, value in given.items() if key not in known}
-        return cls(flatten(to_config(known).resolved()) | extras)
+        return cls(to_config(known).settings | extras)
 
     def resolved(self) -> dict[str, Any]:
-        nested: dict[str, Any] = {}
-        for key, value in self.settings.items():
-            section, _, name = key.rpartition(".")
-            (nested.setdefault(section, {}) if section else nested)[name] = value
-        return nested
+        return nested(self.settings)
 
     @property
     def id(self) -> str:
@@ -68,7 +67,19 @@ class ImportedConfig:
         return digest({"imported": self.resolved()})
 
 
-Planned = Config | ImportedConfig
+@dataclass(frozen=True, eq=False)
+class RecordedConfig:
+    """A config as a lock recorded it, where its plug-in or its data is not at hand."""
+
+    settings: Settings
+    id: str
+    lacking: str  # why it could not be made afresh
+
+    def resolved(self) -> dict[str, Any]:
+        return nested(self.settings)
+
+
+Planned = Config | ImportedConfig | RecordedConfig
 
 
 def imported_grid(axes: Axes, preset: object = None) -> list[ImportedConfig]:

@@ -1,14 +1,24 @@
-"""A model's shape and its list of parameters, known without importing JAX."""
+"""What a model is made of, known without importing JAX."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from groklab.config.plugins import Code
-from groklab.config.schema import Activation, Config, ModelConfig
+from groklab.config.content import Content
+from groklab.config.entries import Entry, Scalar
+from groklab.config.schema import Activation, ModelConfig
 from groklab.errors import InputError
-from groklab.tasks.table import Table
+from groklab.tasks.dataset import Array as NumpyArray
+from groklab.tasks.dataset import Signature
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from groklab.models.fold import Fold
+    from groklab.models.forward_pass import Pass
 
 MAX_PARAMETERS = 100_000_000
 
@@ -22,8 +32,39 @@ class Parameter(NamedTuple):
     fan_in: int
 
 
+class Products(NamedTuple):
+    """Multiply-adds in the dense products of a forward pass."""
+
+    per_row: int
+    per_pass: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ModelEntry(Entry):
+    """Only `parameters` and `logits` are needed. The rest make a model faster or better known."""
+
+    parameters: Callable[[Architecture], Iterable[Parameter]]
+    logits: Callable[[Pass, Array], Array]
+    features: Callable[[Pass, Array], Array] | None = None  # what the last matrix reads
+    draw: Callable[[Architecture, int], dict[str, NumpyArray]] | None = None  # instead of by init
+    constants: Callable[[Architecture], dict[str, NumpyArray]] = lambda model: {}
+    check: Callable[[ModelConfig], None] = lambda config: None
+    reads_tokens: bool = False
+    gives_sequences: bool = False
+    has_attention: bool = False
+    embedding: str | None = None  # the weight whose first rows stand for the tokens
+    fold: Callable[[Pass, Array], tuple[Fold, Array]] | None = None
+    folds: Callable[[Architecture], bool] = lambda model: False
+    folds_in_part: Callable[[Architecture], bool] = lambda model: False
+    products: Callable[[Architecture], Products] = lambda model: Products(model.size)
+
+
 @dataclass(frozen=True)
 class Architecture:
+    """A model at the size of its data. Equal ones share a compiled program."""
+
+    entry: ModelEntry
+    signature: Signature
     kind: str
     width: int
     layers: int
@@ -32,77 +73,69 @@ class Architecture:
     activation: Activation
     bias: bool
     norm: str
-    positions: int
-    tokens: int
-    classes: int
-    plugin: Code | None
+    dropout: float
+    sinusoidal: bool
+    options: tuple[tuple[str, Scalar], ...]
+    plugin: Content | None
 
-    @classmethod
-    def of(cls, config: Config, table: Table) -> Self:
-        return cls.sized(config.model, table.positions, table.tokens, table.classes)
+    @property
+    def positions(self) -> int:
+        return self.signature.inputs[0]
 
-    @classmethod
-    def sized(cls, model: ModelConfig, positions: int, tokens: int, classes: int) -> Self:
-        shape = {key: value for key, value in model if key not in ("init", "init_scale")}
-        return cls(**shape, positions=positions, tokens=tokens, classes=classes)
+    @property
+    def tokens(self) -> int:
+        return self.signature.tokens
+
+    @property
+    def classes(self) -> int:
+        return self.signature.outputs
 
     @property
     def folds(self) -> bool:
         """Whether everything before the only activation can be computed per token."""
-        normalised = self.kind == "transformer" and self.norm != "none"
-        return self.layers == 1 and not normalised and not self.plugin
+        return not self.dropout and self.entry.folds(self)
+
+    @property
+    def can_use_kernel(self) -> bool:
+        """The kernel has no dropout, and its losses are for classes."""
+        if self.dropout or self.signature.regression:
+            return False
+        return self.folds or self.entry.folds_in_part(self)
 
     def parameters(self) -> list[Parameter]:
         """Matrices are stored [inputs, outputs]. The order decides each one's random draws."""
-        if self.plugin:
-            return []  # known only once JAX has built it
-        return list(self._transformer() if self.kind == "transformer" else self._mlp())
+        return list(self.entry.parameters(self))
 
     @property
     def size(self) -> int:
         return sum(math.prod(parameter.shape) for parameter in self.parameters())
 
-    def check_size(self) -> None:
+    @property
+    def outer_weights(self) -> frozenset[str]:
+        return frozenset(p.name for p in self.parameters() if p.role in ("embedding", "readout"))
+
+    def option(self, name: str) -> Any:
+        return dict(self.options)[name]
+
+    def check(self) -> None:
+        if self.entry.reads_tokens and not self.tokens:
+            raise InputError(
+                f"model.kind={self.kind} reads tokens, and these inputs are numbers. "
+                "Use model.kind=mlp, or a model of your own."
+            )
+        if self.signature.length and not self.entry.gives_sequences:
+            raise InputError(
+                f"model.kind={self.kind} gives one answer a row, and these targets have "
+                f"{self.signature.length} tokens. Register a model that gives "
+                "[rows, length, classes], or give the targets as one class or as real numbers."
+            )
         if self.size > MAX_PARAMETERS:
             raise InputError(
                 f"model.width={self.width} model.layers={self.layers} gives this {self.kind} "
                 f"{self.size:,} parameters, over the limit of {MAX_PARAMETERS:,}."
             )
 
-    def _dense(self, name: str, inputs: int, outputs: int, role: Role) -> Iterator[Parameter]:
+    def dense(self, name: str, inputs: int, outputs: int, role: Role) -> Iterator[Parameter]:
         yield Parameter(f"{name}.weight", (inputs, outputs), role, inputs)
         if self.bias:
             yield Parameter(f"{name}.bias", (outputs,), "bias", inputs)
-
-    def _layer_norm(self, name: str) -> Iterator[Parameter]:
-        if self.norm != "none":
-            yield Parameter(f"{name}.gain", (self.d_model,), "gain", 1)
-            yield Parameter(f"{name}.offset", (self.d_model,), "offset", 1)
-
-    def _mlp(self) -> Iterator[Parameter]:
-        inputs = self.positions * self.tokens
-        if self.kind == "embedding_mlp":
-            yield Parameter("embed", (self.tokens, self.d_model), "embedding", self.d_model)
-            inputs = self.positions * self.d_model
-        for layer in range(self.layers):
-            yield from self._dense(f"hidden{layer}", inputs, self.width, "matrix")
-            inputs = self.width
-        yield from self._dense("readout", self.width, self.classes, "readout")
-
-    def _transformer(self) -> Iterator[Parameter]:
-        d = self.d_model
-        # "=" is one more token, in one more position, with a logit of its own as in Nanda's model.
-        yield Parameter("embed", (self.tokens + 1, d), "embedding", d)
-        yield Parameter("position", (self.positions + 1, d), "embedding", d)
-        for layer in range(self.layers):
-            block = f"block{layer}"
-            for projection in ("query", "key", "value"):
-                yield Parameter(f"{block}.{projection}", (d, d), "attention_input", d)
-            yield Parameter(f"{block}.output", (d, d), "matrix", d)
-            yield from self._dense(f"{block}.up", d, self.width, "matrix")
-            yield from self._dense(f"{block}.down", self.width, d, "matrix")
-            yield from self._layer_norm(f"{block}.attention_norm")
-            yield from self._layer_norm(f"{block}.mlp_norm")
-        if self.norm == "pre":
-            yield from self._layer_norm("final_norm")
-        yield Parameter("unembed", (d, self.classes + 1), "readout", d)

@@ -28,13 +28,16 @@ def _draw(
         case "nanda", "readout":
             std = shape[1] ** -0.5
         case "nanda", _:
-            std = (model.width if model.kind == "onehot_mlp" else model.d_model) ** -0.5
+            std = (model.d_model if "d_model" in model.uses else model.width) ** -0.5
         case _:
             std = float(model.init)
     return random.normal(0, std, shape)
 
 
 def initial_weights(config: Config, architecture: Architecture) -> dict[str, NDArray[np.float64]]:
+    if draw := architecture.entry.draw:
+        drawn = draw(architecture, config.seed)
+        return {name: config.model.init_scale * array for name, array in drawn.items()}
     random = random_state(Stream.WEIGHTS, config.seed)
     return {
         parameter.name: np.ones(parameter.shape)

@@ -13,6 +13,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: jnp.where(x <= 0, 0, x),  # XLA's maximum can swallow a NaN
     "gelu": partial(jax.nn.gelu, approximate=False),
     "square": jnp.square,
+    "tanh": jnp.tanh,
 }
 
 

@@ -1,44 +1,91 @@
-"""MLPs on concatenated one-hot vectors, or on concatenated copies of one shared embedding."""
+"""MLPs on numbers, on concatenated one-hot vectors, and on copies of one shared embedding."""
 
-import jax.numpy as jnp
-from jax import Array
+from __future__ import annotations
 
-from groklab.models.architecture import Architecture
-from groklab.models.fold import Fold, position_index
-from groklab.models.layers import ACTIVATIONS, Weights, bias_of, dense, product
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from groklab.models.architecture import Architecture, ModelEntry, Parameter, Products
 
-def _first_layer(model: Architecture, weights: Weights) -> Array:
-    """What each (position, token) adds to the first hidden layer."""
-    matrix = weights["hidden0.weight"]
-    if model.kind == "onehot_mlp":
-        return matrix
-    per_position = matrix.reshape(model.positions, model.d_model, model.width)
-    return jnp.concatenate([product(weights["embed"], block) for block in per_position])
+if TYPE_CHECKING:
+    from jax import Array
 
+    from groklab.models.forward_pass import Pass
 
-def features(model: Architecture, weights: Weights, operands: Array) -> Array:
-    activate = ACTIVATIONS[model.activation]
-    terms = _first_layer(model, weights)[position_index(operands, model.tokens)]
-    x = activate(terms.sum(axis=1) + bias_of(weights, "hidden0"))
-    for layer in range(1, model.layers):
-        x = activate(dense(weights, f"hidden{layer}", x))
-    return x
+_KEYS = ("width", "layers", "activation", "bias", "init", "dropout")
 
 
-def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
-    return dense(weights, "readout", features(model, weights, operands))
+def _layers(model: Architecture, inputs: int) -> Iterator[Parameter]:
+    for layer in range(model.layers):
+        yield from model.dense(f"hidden{layer}", inputs, model.width, "matrix")
+        inputs = model.width
+    yield from model.dense("readout", model.width, model.classes, "readout")
 
 
-def fold(model: Architecture, weights: Weights, operands: Array) -> tuple[Fold, Array]:
-    table = _first_layer(model, weights)
-    nothing = jnp.zeros((0, 0), table.dtype)
-    folded = Fold(
-        table=table,
-        bias=bias_of(weights, "hidden0"),
-        readout=weights["readout.weight"],
-        skip=nothing,
-        out_bias=bias_of(weights, "readout"),
-        coef=nothing,
+def _mlp(
+    parameters: Callable[[Architecture], Iterator[Parameter]],
+    first_layer: Callable[[Pass, Array], Array],
+) -> ModelEntry:
+    def features(net: Pass, inputs: Array) -> Array:
+        x = net.activate(first_layer(net, inputs) + net.bias("hidden0"))
+        for layer in range(1, net.model.layers):
+            x = net.activate(net.dense(f"hidden{layer}", x))
+        return x
+
+    return ModelEntry(
+        keys=_KEYS,
+        parameters=parameters,
+        features=features,
+        logits=lambda net, inputs: net.dense("readout", features(net, inputs)),
     )
-    return folded, position_index(operands, model.tokens)
+
+
+def _token_mlp(
+    parameters: Callable[[Architecture], Iterator[Parameter]], table: Callable[[Pass], Array]
+) -> ModelEntry:
+    """`table` gives what each (position, token) adds to the first hidden layer."""
+    return replace(
+        _mlp(parameters, lambda net, operands: table(net)[net.slots(operands)].sum(axis=1)),
+        reads_tokens=True,
+        folds=lambda model: model.layers == 1,
+        fold=lambda net, rows: (net.plain_fold(table(net), "hidden0", "readout"), net.slots(rows)),
+    )
+
+
+def _products_per_row(model: Architecture) -> int:
+    return (model.layers - 1) * model.width**2 + model.width * model.classes
+
+
+def _flat_product(net: Pass, x: Array) -> Array:
+    return net.product(x.reshape(len(x), -1).astype(net.dtype), net.weights["hidden0.weight"])
+
+
+def _embedding_parameters(model: Architecture) -> Iterator[Parameter]:
+    yield Parameter("embed", (model.tokens, model.d_model), "embedding", model.d_model)
+    yield from _layers(model, model.positions * model.d_model)
+
+
+def _embedded_table(net: Pass) -> Array:
+    blocks = net.weights["hidden0.weight"].reshape(net.model.positions, net.model.d_model, -1)
+    table: Array = net.numpy.concatenate([net.product(net.weights["embed"], b) for b in blocks])
+    return table
+
+
+MLP = _mlp(lambda model: _layers(model, model.signature.features), _flat_product)
+
+ONEHOT_MLP = replace(
+    _token_mlp(
+        lambda model: _layers(model, model.positions * model.tokens),
+        lambda net: net.weights["hidden0.weight"],
+    ),
+    embedding="hidden0.weight",
+    products=lambda model: Products(_products_per_row(model)),
+)
+
+EMBEDDING_MLP = replace(
+    _token_mlp(_embedding_parameters, _embedded_table),
+    keys=(*_KEYS, "d_model"),
+    embedding="embed",
+    products=lambda m: Products(_products_per_row(m), m.positions * m.tokens * m.d_model * m.width),
+)

@@ -1,20 +1,17 @@
-"""A user's model. Its weights may be any pytree, and the engine holds them as a flat dict."""
+"""A user's model: a PyTorch module, or a pair of JAX functions."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-from jax import Array
-
-from groklab.models.architecture import Architecture
-from groklab.models.layers import Weights
+from groklab.config.entries import Function, keywords_for, options_of, parameters_of, require_call
+from groklab.errors import InputError
+from groklab.models.architecture import Architecture, ModelEntry
 
 
-class Shape(NamedTuple):
-    """What a registered model is told."""
-
+class _Sizes(NamedTuple):
     positions: int
     tokens: int
     classes: int
@@ -24,33 +21,52 @@ class Shape(NamedTuple):
     heads: int
 
 
-class _Built(NamedTuple):
-    init: Callable[[Array], Any]
-    apply: Callable[[Any, Array], Array]
-    names: list[str]
-    tree: Any
+class Shape(_Sizes):
+    """What a registered model is told. It unpacks to the seven sizes."""
+
+    inputs: tuple[int, ...]  # of one row
+    features: int  # the numbers in one row
+    outputs: int  # the classes, or the numbers to regress
+    length: int | None  # of a row's targets, if there are several
 
 
-@cache
-def _built(model: Architecture) -> _Built:
+def build_plugin(model: Architecture) -> Any:
     assert model.plugin
-    init, apply = model.plugin.function(Shape(*(getattr(model, name) for name in Shape._fields)))
-    leaves, tree = jax.tree.flatten_with_path(jax.eval_shape(init, jax.random.key(0)))
-    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
-    return _Built(init, apply, names, tree)
+    options, signature = dict(model.options), model.signature
+    shape = Shape(*(getattr(model, name) for name in Shape._fields))
+    shape.inputs, shape.outputs, shape.length = signature.inputs, shape.classes, signature.length
+    shape.features = signature.features
+    return model.plugin.value(shape, **keywords_for(model.plugin.value, options))
 
 
-def initial_weights(model: Architecture, seed: int) -> dict[str, np.ndarray]:
-    built = _built(model)
-    with jax.enable_x64(False):  # so that every precision starts from the same point
-        leaves = jax.tree.leaves(built.init(jax.random.key(np.uint32(seed))))
-    return {name: np.array(leaf, float) for name, leaf in zip(built.names, leaves, strict=True)}
+def check_outputs(model: Architecture, found: Sequence[int], rows: int) -> tuple[int, ...]:
+    """The shape that the outputs should have. One number a row may come without its last axis."""
+    expected = rows, *model.signature.output_shape
+    if tuple(found) != expected and (*found, 1) != expected:
+        axes = "rows, length, classes" if model.signature.length else "rows, shape.outputs"
+        raise InputError(f"It gave outputs of shape {tuple(found)}, not {expected}: [{axes}]")
+    return expected
 
 
-def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
-    built = _built(model)
-    found = built.apply(built.tree.unflatten(weights[name] for name in built.names), operands)
-    expected = len(operands), model.classes
-    if found.shape != expected:
-        raise ValueError(f"{model.kind} gave logits of shape {found.shape}, not {expected}")
-    return found
+@lru_cache(maxsize=32)
+def is_torch_module(model: Architecture) -> bool:
+    built = build_plugin(model) if model.plugin else None
+    return any(base.__module__ == "torch.nn.modules.module" for base in type(built).__mro__)
+
+
+def _jax() -> Any:
+    return import_module("groklab.models.jax_plugin")
+
+
+PLUGIN = ModelEntry(
+    keys=("width", "layers", "d_model", "heads"),
+    parameters=lambda model: (),  # known only once it is built
+    logits=lambda net, inputs: _jax().logits(net.model, net.weights, inputs),
+    draw=lambda model, seed: _jax().initial_weights(model, seed),
+    gives_sequences=True,
+)
+
+
+def plugin_model(function: Function) -> ModelEntry:
+    require_call(function, ["shape"])
+    return replace(PLUGIN, options=options_of(parameters_of(function)[1:]), plugin=function)

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+def names_in(function: FunctionType) -> set[str]:
+    return {name for code in _nested(function.__code__) for name in code.co_names}
+
+
 def _text(function: FunctionType) -> Any:
     if function.__name__ != "<lambda>":  # a lambda's source is its whole line, with any others
         with contextlib.suppress(OSError):  # typed at a prompt
@@ -45,13 +49,18 @@ def _text(function: FunctionType) -> Any:
     ]
 
 
+def _contents(cell: CellType) -> Any:
+    with contextlib.suppress(ValueError):  # its variable has no value yet
+        return cell.cell_contents
+
+
 def _parts(value: Any) -> Any:
     """What decides a value's behaviour, one level down."""
     if isinstance(value, FunctionType):
-        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        captured = [_contents(cell) for cell in value.__closure__ or ()]
         if is_library(value.__module__):
             return [value.__module__, value.__qualname__, captured]
-        names = sorted({name for code in _nested(value.__code__) for name in code.co_names})
+        names = sorted(names_in(value))
         used = [value.__globals__[name] for name in names if name in value.__globals__]
         return [_text(value), value.__defaults__, value.__kwdefaults__, captured, used]
     if isinstance(value, MethodType):
@@ -67,6 +76,8 @@ def _parts(value: Any) -> Any:
         return list(value.items())
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
+    if hasattr(value, "detach") and hasattr(value, "__array__"):  # a tensor, on any device
+        value = value.detach().cpu()
     if hasattr(value, "__array__"):
         return [np.shape(value), np.asarray(value).tobytes()]
     if is_library(type(value).__module__) and callable(value):  # such as a jitted function

@@ -13,7 +13,7 @@ from groklab.errors import InputError
 from groklab.report.figures import literal, new_figure, ordered_colours, tidy
 from groklab.report.text import settings_text
 from groklab.runs.cells import group_into_cells
-from groklab.runs.run import Run
+from groklab.runs.run import Run, columns_of
 from groklab.runs.trace import Trace, logged
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def curves_figure(runs: Sequence[Run], *, bands: bool = False) -> Figure:
             f"{len(runs):,} runs are over the limit of {MAX_PLOTTED_RUNS:,} for one figure. "
             "Choose some with key=value filters."
         )
-    traces = {run.id: run._columns for run in runs}
+    traces = {run.id: columns_of(run) for run in runs}
     keys = {key for trace in traces.values() for key in trace}
     panels = [panel for panel in _PANELS if keys & {panel.solid, panel.dashed}]
     cells = group_into_cells(runs)
@@ -113,6 +113,7 @@ def curves_figure(runs: Sequence[Run], *, bands: bool = False) -> Figure:
         if panel.logarithmic:
             axes.set_yscale("log", nonpositive="mask")
         tidy(axes, " or ".join(sorted({run.time_unit for run in runs})), panel.label)
-    figure.axes[0].set_ylim(-0.02, 1.02)
+    if panels[0] is _PANELS[0]:
+        figure.axes[0].set_ylim(-0.02, 1.02)
     figure.legend(handles=legend, loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from groklab.config.keys import EXTRA, known_key
+from groklab.config.keys import EXTRA, possible_key
 from groklab.errors import InputError
 from groklab.report.figures import literal, new_figure
 from groklab.report.text import text_of
 from groklab.runs.cells import sort_key, varying_keys
-from groklab.runs.run import Run
+from groklab.runs.run import Run, setting_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +39,7 @@ def _grid(runs: Sequence[Run], keys: list[str]) -> dict[tuple[Any, ...], list[Ru
             raise InputError(f"A phase diagram needs two swept keys, not {key}. Swept: {swept}.")
     cells: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
     for run in runs:
-        cells[tuple(map(run._setting, keys))].append(run)
+        cells[tuple(setting_of(run, key) for key in keys)].append(run)
     for members in cells.values():
         if mixed := varying_keys(members):
             raise InputError(f"These runs also differ in {mixed[0]}. Choose one value of it.")
@@ -52,7 +52,7 @@ def phase_figure(runs: Sequence[Run], x_key: str, y_key: str) -> Figure:
     from matplotlib.colors import LogNorm, to_rgba
     from matplotlib.patches import Patch
 
-    keys = [k.lower() if k.lower().startswith(EXTRA) else known_key(k) for k in (x_key, y_key)]
+    keys = [k.lower() if k.lower().startswith(EXTRA) else possible_key(k) for k in (x_key, y_key)]
     cells = _grid(runs, keys)
     xs, ys = (sorted({at[i] for at in cells}, key=lambda v: sort_key([v])) for i in (0, 1))
     phases = {at: phase_of(members) for at, members in cells.items()}

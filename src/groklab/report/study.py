@@ -166,6 +166,7 @@ def _blocks(folder: Folder, results: Document, runs: Mapping[str, Run]) -> Itera
     protocol, freeze = folder.protocol, freeze_lock(folder)
     yield Paragraph(results["question"])
     yield Heading("Verdicts")
+    yield from (Paragraph(event["text"]) for event in results["replaced"])
     yield from map(_finding, results["hypotheses"])
     yield Paragraph(results["notes"])
     if freeze:

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from groklab.config.keys import KEYS, OPTIONS, SEED_KEYS, THRESHOLD_KEYS, Settings
-from groklab.runs.run import IMPORTED, Run
+from groklab.config.keys import KEYS, MILESTONE_KEYS, OPTIONS, SEED_KEYS, Settings
+from groklab.runs.run import IMPORTED, Run, setting_of
 
 AVERAGED = ("t_mem", "t_gen", "w_0", "w_mem", "w_peak", "w_gen")
 FOLLOWING_KEYS = {
     "task.plugin": "task.p",
     "model.plugin": "model.kind",
     "optimizer.plugin": "optimizer.name",
+    "optimizer.schedule_steps": "optimizer.schedule",
     "intervention.norm_from": "intervention.norm",
     "intervention.decay_from": "intervention.decay",
     "intervention.grokfast_alpha": "intervention.grokfast",
@@ -26,10 +27,10 @@ def cell_settings(run: Run) -> Settings:
     """The config, with options that are off, and marks that keep imported runs and epochs apart."""
     mark = None
     if run.engine == IMPORTED:
-        stated = [k for k in run._settings if k in KEYS and k not in (*SEED_KEYS, *THRESHOLD_KEYS)]
+        stated = [k for k in run.settings if k in KEYS and k not in (*SEED_KEYS, *MILESTONE_KEYS)]
         mark = "yes" if stated else run.provenance["source"]
     marks = {IMPORTED: mark, "time_unit": run.time_unit}
-    return marks | run._settings | OPTIONS | run._settings  # its own keys first, in their order
+    return marks | run.settings | OPTIONS | run.settings  # its own keys first, in their order
 
 
 def varying_keys(runs: Sequence[Run]) -> list[str]:
@@ -40,7 +41,9 @@ def varying_keys(runs: Sequence[Run]) -> list[str]:
     # These follow from another key, and would only widen the tables.
     for key, leader in FOLLOWING_KEYS.items():
         pairs = (
-            {(run._setting(leader), run._setting(key)) for run in runs} if key in varying else ()
+            {(setting_of(run, leader), setting_of(run, key)) for run in runs}
+            if key in varying
+            else ()
         )
         if pairs and len(pairs) == len(dict(pairs)):
             varying.remove(key)

@@ -1,7 +1,8 @@
 """A run in mid-flight: all that it takes to continue to exactly the same trace."""
 
 import json
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,9 @@ from groklab.files import require_format, write_atomically
 from groklab.runs.sealed import checksum
 from groklab.runs.trace import Trace
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no names for its arrays
+
+_RECORDED = ("step", "last_step", "seconds", "trace", "provenance")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -26,17 +29,33 @@ class Checkpoint:
     seconds: float
     trace: Trace
     provenance: dict[str, Any]
-    arrays: list[NDArray[Any]]  # weights and optimiser state
+    arrays: Arrays  # weights and optimiser state
     saved_weights: dict[str, Arrays] = field(default_factory=dict)  # new, for the store to keep
+    reached: dict[str, int | None] | None = None  # the milestones, for when the trace is abridged
 
     @property
     def finished(self) -> bool:
         return self.step == self.last_step
 
+    def abridged(self) -> Self:
+        """With only the trace's last point, which is all that the next slice needs."""
+        if self.reached is None:
+            return self
+        return replace(self, trace={key: column[-1:] for key, column in self.trace.items()})
+
+    def after(self, earlier: "Checkpoint | None") -> Self:
+        """With the points that `earlier` logged before this trace begins. It takes their lists."""
+        if not earlier or not (kept := bisect_left(earlier.trace["step"], self.trace["step"][0])):
+            return self
+        for key, column in self.trace.items():
+            earlier.trace[key][kept:] = column  # type: ignore[index]
+        return replace(self, trace=earlier.trace)
+
     def save(self, path: Path) -> None:
-        plain = {k: v for k, v in vars(self).items() if k not in ("arrays", "saved_weights")}
-        record = json.dumps(plain).encode()
-        tensors = [np.frombuffer(record, np.uint8), *self.arrays]
+        plain = {name: getattr(self, name) for name in _RECORDED}
+        record = json.dumps(plain | {"names": list(self.arrays)}).encode()
+        arrays = (np.asarray(array, order="C") for array in self.arrays.values())
+        tensors = [np.frombuffer(record, np.uint8), *arrays]
         metadata = {"format": str(FORMAT), "sha256": _checksum(tensors)}
         named = {str(number): tensor for number, tensor in enumerate(tensors)}
         write_atomically(path, safetensors.numpy.save(named, metadata))
@@ -52,7 +71,9 @@ class Checkpoint:
                 raise ValueError("wrong checksum")
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise GroklabError(f"{path} is damaged.") from error
-        return cls(**json.loads(tensors[0].tobytes()), arrays=tensors[1:])
+        record = json.loads(tensors[0].tobytes())
+        names = record.pop("names", map(str, range(len(tensors) - 1)))
+        return cls(**record, arrays=dict(zip(names, tensors[1:], strict=True)))
 
 
 def _checksum(tensors: list[NDArray[Any]]) -> str:

@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, overload
 
-from groklab.config.keys import KEYS, KeyNames, to_config
+from groklab.config.keys import FILE_KEYS, KEYS
 from groklab.config.overrides import Override, parse_pairs
 from groklab.errors import unknown
+from groklab.grids.resolving import checked_setting, key_names
 from groklab.runs.cells import cell_rows
 from groklab.runs.export import export_table
 from groklab.runs.outcome import Status
-from groklab.runs.run import RUN_FIELDS, Run
+from groklab.runs.run import RUN_FIELDS, Run, setting_of
 from groklab.runs.trace import TRACE_KEYS
-from groklab.tasks.families import FAMILIES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,7 @@ _SUMMARY_FIELDS = [name for name in RUN_FIELDS if name not in ("id", "config", "
 
 def value_of(run: Run, key: str) -> Any:
     """A config key, or a field such as `status` or `t_gen`."""
-    return getattr(run, key) if key in _SUMMARY_FIELDS else run._setting(key)
+    return getattr(run, key) if key in _SUMMARY_FIELDS else setting_of(run, key)
 
 
 def _comparable(value: Any) -> Any:
@@ -40,17 +40,16 @@ def _is_among(value: Any, wanted: Sequence[Any]) -> bool:
 
 def _check_filter(key: str, value: Any) -> None:
     """A value that no run could have is a mistake, not an empty result."""
-    if key not in KeyNames(KEYS) and key not in _SUMMARY_FIELDS:
-        raise unknown("key", key, [*KEYS, *_SUMMARY_FIELDS])
+    if key not in key_names(*_SUMMARY_FIELDS):
+        raise unknown("key", key, key_names(*_SUMMARY_FIELDS))
     choices: dict[str, Collection[Any]] = {
         "status": get_args(Status),
         "collapsed": (True, False),
-        "task.name": FAMILIES,
     }
     if key in choices and _comparable(value) not in choices[key]:
         raise unknown(key, value, (str(choice).lower() for choice in choices[key]))
-    if key in KEYS and key != "task.table":
-        to_config({key: value})
+    if key in KEYS and key not in FILE_KEYS:
+        checked_setting(key, value)
 
 
 class Runs(Sequence[Run]):
@@ -74,6 +73,8 @@ class Runs(Sequence[Run]):
         wanted = parse_pairs(filters)
         for key, values in wanted.items():
             present = {_comparable(value_of(run, key)) for run in self._runs} - {"none"}
+            if present and key not in KEYS and key not in _SUMMARY_FIELDS:
+                continue  # a plug-in's own key
             for value in values[:1] if isinstance(values, range) else values:
                 if _comparable(value) not in present:  # a user's own name is known only by its runs
                     _check_filter(key, value)
@@ -91,7 +92,7 @@ class Runs(Sequence[Run]):
         """A row per run: its id, outcome and config keys."""
         import pandas as pd
 
-        present = {key for run in self._runs for key in run._settings}
+        present = {key for run in self._runs for key in run.settings}
         keys = [
             *_SUMMARY_FIELDS,
             *(key for key in KEYS if key in present),

@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from groklab.config.keys import SEED_KEYS, THRESHOLD_KEYS, WATCHING_KEYS, Settings, to_config
+from groklab.config.keys import MILESTONE_KEYS, SEED_KEYS, WATCHING_KEYS, Settings
 from groklab.errors import InputError
-from groklab.tasks.build import build_table
-from groklab.tasks.table import training_rows
+from groklab.grids.resolving import to_config
+from groklab.tasks.build import source_of
+from groklab.tasks.table import Table, training_rows
+
+_SPLIT_KEYS = ("task.train_fraction", "task.train_rows")
 
 Identity = frozenset[tuple[str, Any]]
 
@@ -20,24 +23,22 @@ def _without(settings: Settings, keys: Iterable[str]) -> Identity:
 def _table(task: Identity) -> tuple[object, int | None]:
     """Its name by content, and its rows."""
     try:
-        table = build_table(to_config(dict(task)).task)
+        source = source_of(to_config(dict(task)).task)
     except InputError:  # a stored run of a task that is not known here
         return task, None
-    return f"sha256:{table.sha256()}", table.rows
+    return f"sha256:{source.sha256()}", source.rows if isinstance(source, Table) else None
 
 
 def training_identity(settings: Settings) -> Identity:
     """Equal for runs that take the same steps from the same seeds, on the same table."""
-    task = {
-        k: v for k, v in settings.items() if k.startswith("task.") and k != "task.train_fraction"
-    }
+    task = {k: v for k, v in settings.items() if k.startswith("task.") and k not in _SPLIT_KEYS}
     name, rows = _table(frozenset(task.items()))
     same: Settings = settings | {"table": name}
     if rows and "task.train_fraction" in same:
         same["task.train_fraction"] = rows = training_rows(rows, same["task.train_fraction"])
         if isinstance(same.get("train.batch_size"), int) and same["train.batch_size"] >= rows:
             same["train.batch_size"] = "full"
-    return _without(same, [*task, *WATCHING_KEYS, *THRESHOLD_KEYS])
+    return _without(same, [*task, *WATCHING_KEYS, *MILESTONE_KEYS])
 
 
 def cell_identity(settings: Settings) -> Identity:

@@ -5,7 +5,6 @@ from importlib.metadata import version
 
 import numpy as np
 
-from groklab.config.keys import THRESHOLD_KEYS
 from groklab.files import digest
 from groklab.grids.imported import ImportedConfig
 from groklab.runs.outcome import Outcome
@@ -31,9 +30,8 @@ def imported_run(config: ImportedConfig, trace: Trace, time_unit: TimeUnit, sour
         key: hashlib.sha256(np.nan_to_num(np.array(column, "<f8"), nan=np.inf)).hexdigest()
         for key, column in trace.items()
     }
-    mem, gen = (config.settings[key] for key in THRESHOLD_KEYS)
     return Run(
-        **vars(Outcome.of(trace, mem, gen, diverged=_diverged(trace))),
+        **vars(Outcome.of(trace, config.settings, diverged=_diverged(trace))),
         id=digest({"config": config.resolved(), "trace": columns, "time_unit": time_unit}),
         config=config.resolved(),
         engine=IMPORTED,

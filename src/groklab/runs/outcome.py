@@ -1,8 +1,9 @@
 """Milestones and outcomes. They are read off a trace, so any threshold can be applied later."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -12,11 +13,37 @@ Status = Literal["generalised", "memorised", "underfit", "diverged", "crashed"]
 
 DIVERGED_NORM = 1e9
 COLLAPSE_DROP = 0.2  # test accuracy often wavers around the threshold; a collapse falls well below
+COLLAPSE_FACTOR = 5  # the same for a loss
 
 
-def first_step_reaching(trace: Trace, key: str, threshold: float) -> int | None:
-    points = zip(trace["step"], trace.get(key, ()), strict=False)
-    return next((int(step) for step, value in points if value >= threshold), None)
+class Milestone(NamedTuple):
+    column: str
+    threshold: float
+    falling: bool = False  # a loss falls to its threshold, and an accuracy rises to it
+
+    def is_met(self, value: float) -> bool:
+        return value <= self.threshold if self.falling else value >= self.threshold
+
+    def first_step(self, trace: Trace) -> int | None:
+        points = zip(trace["step"], trace.get(self.column, ()), strict=False)
+        return next((int(step) for step, value in points if self.is_met(value)), None)
+
+    def is_lost_after(self, step: int, trace: Trace) -> bool:
+        steps, values = logged(trace, self.column)
+        later = values[steps >= step]
+        if self.falling:
+            return bool((later > self.threshold * COLLAPSE_FACTOR).any())
+        return bool((later < self.threshold - COLLAPSE_DROP).any())
+
+
+def milestones_of(settings: Mapping[str, Any]) -> dict[str, Milestone]:
+    """A loss that is set takes the place of the accuracy."""
+    return {
+        name: Milestone(f"{split}_loss", loss, falling=True)
+        if (loss := settings.get(f"train.{name}_loss"))
+        else Milestone(f"{split}_acc", settings[f"train.{name}_threshold"])
+        for name, split in (("mem", "train"), ("gen", "test"))
+    }
 
 
 def blew_up(trace: Trace) -> bool:
@@ -42,9 +69,9 @@ class Outcome:
     steps: int = 0
 
     @classmethod
-    def of(cls, trace: Trace, mem_threshold: float, gen_threshold: float, diverged: bool) -> Self:
-        t_mem = first_step_reaching(trace, "train_acc", mem_threshold)
-        t_gen = first_step_reaching(trace, "test_acc", gen_threshold)
+    def of(cls, trace: Trace, settings: Mapping[str, Any], diverged: bool) -> Self:
+        mem, gen = milestones_of(settings).values()
+        t_mem, t_gen = mem.first_step(trace), gen.first_step(trace)
         norm_steps, norms = logged(trace, "weight_norm")
         t_peak = int(norm_steps[norms.argmax()]) if len(norms) else None
 
@@ -54,14 +81,12 @@ class Outcome:
             # An imported log may hold the norm at other steps than the accuracies.
             return finite_or_none(float(np.interp(step, norm_steps, norms, math.nan, math.nan)))
 
-        steps, accuracies = logged(trace, "test_acc")
-        after_gen = accuracies[steps >= (math.inf if t_gen is None else t_gen)]
         status: Status = "underfit" if t_mem is None else "memorised"
         if t_gen is not None:
             status = "generalised"
         return cls(
             status="diverged" if diverged else status,
-            collapsed=bool((after_gen < gen_threshold - COLLAPSE_DROP).any()),
+            collapsed=t_gen is not None and gen.is_lost_after(t_gen, trace),
             t_mem=t_mem,
             t_gen=t_gen,
             t_peak=t_peak,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from groklab.config.keys import OPTIONS, Settings, flatten, to_config
+from groklab.config.keys import OPTIONS, Settings, checked_value, flatten
 from groklab.config.schema import Config
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.outcome import Outcome, blew_up
@@ -42,36 +42,34 @@ class Run(Outcome):
         """A row per logged step."""
         import pandas as pd
 
-        return pd.DataFrame(self._columns)
+        return pd.DataFrame(self._load_trace())
 
     def to_dict(self, *, trace: bool = False) -> dict[str, Any]:
         """The run as `--json` prints it."""
         record = {name: getattr(self, name) for name in RUN_FIELDS}
-        return record | {"trace": trace_to_json(self._columns)} if trace else record
+        return record | {"trace": trace_to_json(self._load_trace())} if trace else record
 
     def with_thresholds(self, mem: float | None = None, gen: float | None = None) -> Self:
-        """The same run, with its milestones read off the trace again."""
-        given = {"train.mem_threshold": mem, "train.gen_threshold": gen}
-        chosen = {key: self._settings[key] if v is None else v for key, v in given.items()}
-        train = to_config(chosen).train
+        """The same run, with its milestones read off the trace again.
+
+        A milestone that the run defines by a loss takes a loss, and any other an accuracy.
+        """
+        settings = dict(self.settings)
+        for name, value in {"mem": mem, "gen": gen}.items():
+            if value is not None:
+                by_loss = f"train.{name}_loss" in settings
+                key = f"train.{name}_{'loss' if by_loss else 'threshold'}"
+                settings[key] = checked_value(key, value)
         if self.status == "crashed":
             return self
-        trace = self._columns
+        trace = self._load_trace()
         diverged = self.status == "diverged" if self.engine == IMPORTED else blew_up(trace)
-        outcome = Outcome.of(trace, train.mem_threshold, train.gen_threshold, diverged)
-        return replace(self, **vars(outcome))
+        return replace(self, **vars(Outcome.of(trace, settings, diverged)))
 
     @cached_property
-    def _settings(self) -> Settings:
+    def settings(self) -> Settings:
+        """The config by flat keys, such as "optimizer.lr"."""
         return flatten(self.config)
-
-    def _setting(self, key: str) -> Any:
-        """An option that the config leaves out is off. Any other missing key gives None."""
-        return self._settings.get(key, OPTIONS.get(key))
-
-    @property
-    def _columns(self) -> Trace:
-        return self._load_trace()
 
     def __repr__(self) -> str:
         return f"<Run {self.id[:SHORT_ID]} {self.status} t_mem={self.t_mem} t_gen={self.t_gen}>"
@@ -82,13 +80,32 @@ RUN_FIELDS = tuple(
 )
 
 
+def columns_of(run: Run) -> Trace:
+    """The trace without pandas."""
+    return run._load_trace()  # noqa: SLF001
+
+
+def with_trace_loaded(run: Run) -> Run:
+    """For reading it several times. A stored run otherwise keeps no trace in memory."""
+    trace = columns_of(run)
+    return replace(run, _load_trace=lambda: trace)
+
+
+def outcome_of(run: Run) -> dict[str, Any]:
+    return {part.name: getattr(run, part.name) for part in fields(Outcome)}
+
+
+def setting_of(run: Run, key: str) -> Any:
+    """An option that the config leaves out is off. Any other missing key gives None."""
+    return run.settings.get(key, OPTIONS.get(key))
+
+
 def now() -> dict[str, str]:
     return {"time": datetime.now(UTC).isoformat(timespec="seconds")}
 
 
 def finished_run(config: Config, end: Checkpoint, lock: str | None = None) -> Run:
-    thresholds = config.train.mem_threshold, config.train.gen_threshold
-    outcome = Outcome.of(end.trace, *thresholds, blew_up(end.trace))
+    outcome = Outcome.of(end.trace, config.settings, blew_up(end.trace))
     return Run(
         **vars(outcome),
         id=config.id,
@@ -110,3 +127,16 @@ def crashed_run(config: Config, error: str) -> Run:
         provenance=now(),
         _load_trace=lambda: dict.fromkeys(TRACE_KEYS, ()),
     )
+
+
+def crash_messages(runs: Iterable[Run]) -> list[str]:
+    """One for each cause, however many runs it stopped."""
+    causes: dict[str | None, list[Run]] = {}
+    for run in runs:
+        if run.status == "crashed":
+            causes.setdefault(run.error, []).append(run)
+    return [
+        f"Run {first.id[:SHORT_ID]}{f' and {len(others):,} more' if others else ''} crashed, "
+        f"and will be tried again next time. {error}"
+        for error, (first, *others) in causes.items()
+    ]

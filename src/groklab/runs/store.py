@@ -1,23 +1,24 @@
 """The store: a folder with a file per run. docs/formats.md describes the format."""
 
-import json
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from pydantic_core import from_json
 
+from groklab.config.fields import MAX_STEPS
 from groklab.config.overrides import Override
-from groklab.config.schema import MAX_STEPS, Config
-from groklab.config.table_file import TABLES, find_table
+from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError
-from groklab.files import NewerFormatError, digest, write_atomically
+from groklab.files import NewerFormatError, user_path
 from groklab.runs.checkpoint import Arrays
 from groklab.runs.collection import Runs
-from groklab.runs.run import RUN_FIELDS, SHORT_ID, Run
+from groklab.runs.contents import attach_contents, keep_contents
+from groklab.runs.run import RUN_FIELDS, SHORT_ID, Run, columns_of
 from groklab.runs.sealed import json_line, read_sealed, write_sealed
 from groklab.runs.trace import Trace, trace_from_json, trace_to_json
 from groklab.runs.weights import read_weights, write_weights
@@ -31,17 +32,13 @@ log = logging.getLogger(__name__)
 
 
 def _read_trace(path: str) -> Trace:
-    return trace_from_json(json.loads(read_sealed(Path(path), FORMAT)[1]))
+    return trace_from_json(from_json(read_sealed(Path(path), FORMAT)[1]))
 
 
 def _trace_line(trace: Trace) -> bytes:
     """A column at a time: as Python's floats, an imported trace can take gigabytes."""
     columns = (json_line(trace_to_json({key: column}))[1:-1] for key, column in trace.items())
     return b"{%b}" % b",".join(columns)
-
-
-def _table_path(store: Path, name: str) -> Path:
-    return store / "tables" / f"{name.removeprefix('sha256:')}.csv"
 
 
 def read_run(path: Path) -> Run:
@@ -51,8 +48,7 @@ def read_run(path: Path) -> Run:
         run = Run(**known, _load_trace=partial(_read_trace, os.path.abspath(path)))  # noqa: PTH100
     except (ValueError, TypeError, IndexError) as error:
         raise GroklabError(f"{path} cannot be read as a run: {error}.") from error
-    if table := run.config.get("task", {}).get("table"):
-        TABLES.setdefault(table, _table_path(path.absolute().parent, table))
+    attach_contents(run.config.get("task", {}), path.parent)
     if run.id != path.stem:
         raise GroklabError(f"{path} is damaged: it holds another run, {run.id}.")
     return run
@@ -62,7 +58,7 @@ class Store:
     """A folder of runs. Any number of processes may read and write it at once."""
 
     def __init__(self, path: str | Path = DEFAULT_STORE) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         if self.path.is_file():
             raise InputError(f"The store {self.path} is a file. It must be a folder.")
 
@@ -96,8 +92,13 @@ class Store:
 
     def _files(self) -> list[Path]:
         """Names are sorted as text, which is far faster than sorting Paths."""
-        names = os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208
+        if not self.path.is_dir():
+            raise InputError(f"There is no store at {self.path}. Training a run there makes one.")
+        names = os.listdir(self.path)  # noqa: PTH208
         return [self.path / name for name in sorted(filter(_RUN_FILE.fullmatch, names))]
+
+    def _weights_folder(self, id: str) -> Path:
+        return self.path / "weights" / id
 
     def _readable_runs(self) -> Iterator[Run]:
         for path in self._files():
@@ -106,34 +107,41 @@ class Store:
             except (GroklabError, OSError) as error:
                 log.warning("%s Skipping it.", error)
 
-    def _run_path(self, id: str) -> Path:
+
+class WritableStore(Store):
+    """A store as groklab itself uses it. One whose folder is not yet made is empty."""
+
+    def _files(self) -> list[Path]:
+        return super()._files() if self.path.is_dir() else []
+
+    def is_empty(self) -> bool:
+        return not self._files()
+
+    def run_path(self, id: str) -> Path:
         return self.path / f"{id}.jsonl"
 
-    def _checkpoint_path(self, id: str) -> Path:
+    def checkpoint_path(self, id: str) -> Path:
         return self.path / "checkpoints" / f"{id}.safetensors"
 
-    def _end_path(self, config: Config) -> Path:
+    def end_path(self, config: Config) -> Path:
         """Where a run that used its whole budget stopped. Every budget has the same path."""
         unlimited = config.train.model_copy(update={"steps": MAX_STEPS})
-        name = digest(config.model_copy(update={"train": unlimited}).resolved())
+        name = config.changed(train=unlimited).id
         return self.path / "checkpoints" / f"{name}.end.safetensors"
 
-    def _weights_folder(self, id: str) -> Path:
-        return self.path / "weights" / id
-
-    def _save_weights(self, id: str, saved: Mapping[str, Arrays]) -> None:
+    def save_weights(self, id: str, saved: Mapping[str, Arrays]) -> None:
         for label, weights in saved.items():
             write_weights(self._weights_folder(id) / f"{label}.safetensors", weights)
 
-    def _has_finished(self, id: str) -> bool:
+    def has_finished(self, id: str) -> bool:
         try:
-            return read_run(self._run_path(id)).status != "crashed"
+            return read_run(self.run_path(id)).status != "crashed"
         except (GroklabError, FileNotFoundError):
             return False
 
-    def _finished(self, id: str) -> Run | None:
+    def finished(self, id: str) -> Run | None:
         """The run, unless it needs training. A damaged file is set aside, not overwritten."""
-        path = self._run_path(id)
+        path = self.run_path(id)
         try:
             run = read_run(path) if path.exists() else None
         except NewerFormatError:
@@ -144,16 +152,26 @@ class Store:
             return None
         return run if run and run.status != "crashed" else None
 
-    def _save(self, run: Run) -> Run:
+    def set_aside(self, id: str) -> Path:
+        """Keeps a run and its weights under names that no listing reads."""
+        aside = next(p for n in count(1) if not (p := self.path / f"{id}.outdated{n}").exists())
+        if (weights := self._weights_folder(id)).exists():
+            weights.rename(weights.with_name(aside.name))
+        return self.run_path(id).rename(aside)
+
+    def save(self, run: Run) -> Run:
         """Returns the run as stored, which does not hold its trace in memory."""
-        path, table = self._run_path(run.id), run._settings.get("task.table")
-        if table and not _table_path(self.path, table).exists():
-            write_atomically(_table_path(self.path, table), find_table(table).to_csv())
-        write_sealed(path, FORMAT, [json_line(run.to_dict()), _trace_line(run._columns)])
+        path = self.run_path(run.id)
+        keep_contents(run.config.get("task", {}), self.path)
+        write_sealed(path, FORMAT, [json_line(run.to_dict()), _trace_line(columns_of(run))])
         if run.status != "crashed":
-            self._checkpoint_path(run.id).unlink(missing_ok=True)
+            self.checkpoint_path(run.id).unlink(missing_ok=True)
         return read_run(path)
 
 
 def as_store(store: Store | str | Path) -> Store:
     return store if isinstance(store, Store) else Store(store)
+
+
+def writable(store: Store | str | Path) -> WritableStore:
+    return WritableStore(as_store(store).path)

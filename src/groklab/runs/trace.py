@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,5 +41,8 @@ def trace_to_json(trace: Trace) -> dict[str, list[float | None]]:
     return {key: [finite_or_none(value) for value in column] for key, column in trace.items()}
 
 
-def trace_from_json(columns: Mapping[str, Sequence[float | None]]) -> Trace:
-    return {key: [math.nan if v is None else v for v in column] for key, column in columns.items()}
+def trace_from_json(columns: Mapping[str, Sequence[Any]]) -> Trace:
+    return {
+        key: [math.nan if v is None else v for v in column] if None in column else column
+        for key, column in columns.items()
+    }

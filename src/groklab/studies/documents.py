@@ -50,4 +50,4 @@ def differences(old: Any, new: Any, tolerance: float = 0) -> list[str]:
         elif old != new:
             yield path
 
-    return list(walk(old, new, ""))
+    return [] if old == new else list(walk(old, new, ""))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from groklab.errors import GroklabError
 from groklab.studies.documents import Document, read_document
+from groklab.studies.evidence.ledger import Ledger
 from groklab.studies.protocol.folder import Folder
 
 _SEAL = "<!-- SHA-256 of the text above: {} -->\n"
@@ -31,4 +32,14 @@ def check_amendments(folder: Folder, earlier: Document) -> None:
         raise GroklabError(
             f"{folder.protocol_path} changes an amendment that {folder.results_path} lists. "
             "Restore it: amendments are only appended."
+        )
+
+
+def check_ledger(folder: Folder, ledger: Ledger, earlier: Document) -> None:
+    """One that was deleted discloses that by itself."""
+    last = earlier.get("ledger")
+    if last and last not in ledger.hashes and not (ledger.restarted or ledger.is_lost):
+        raise GroklabError(
+            f"{ledger.path} has lost lines since {folder.results_path} was written, "
+            "so runs may have been replaced. Restore it."
         )

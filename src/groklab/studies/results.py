@@ -10,12 +10,14 @@ from groklab.runs.run import Run
 from groklab.studies.documents import Document, read_document
 from groklab.studies.evidence.gathering import Evidence
 from groklab.studies.evidence.ledger import trace_hash
+from groklab.studies.evidence.replacements import replacements
 from groklab.studies.held_out.answers import HeldOut
 from groklab.studies.hypotheses.verdicts import judge
-from groklab.studies.locks.chain import changed_statistics, commitments
+from groklab.studies.locks.chain import commitments, protocol_lock
 from groklab.studies.locks.timestamps import can_read_tokens, stamped_time, token_path
+from groklab.studies.locks.witnesses import changed_statistics
 from groklab.studies.protocol.folder import Folder
-from groklab.studies.protocol.schema import Group
+from groklab.studies.protocol.groups import Group
 
 
 def group_runs(group: Group, trained: Mapping[str, Run]) -> list[Run]:
@@ -51,7 +53,7 @@ def _provenance(runs: Iterable[Run]) -> Document:
     """Each distinct value that the runs recorded, and the first and last time."""
     values: dict[str, set[str]] = {}
     for run in runs:
-        for key, value in flatten(run.provenance).items():
+        for key, value in flatten(run.provenance | {"witness": {}}).items():
             values.setdefault(key.removeprefix("libraries."), set()).add(str(value))
     times = sorted(values.pop("time", []))
     return {key: sorted(found) for key, found in values.items()} | {
@@ -65,7 +67,7 @@ def study_results(folder: Folder, evidence: Evidence) -> Document:
     held_out = HeldOut(freeze, protocol, runs) if freeze else None
     answers = held_out.answers() if held_out else None
     judged = [(h.exploratory, judge(protocol, h, runs, answers)) for h in protocol.hypotheses]
-    changed = changed_statistics(folder)
+    changed = changed_statistics(protocol, protocol_lock(folder))
     for hypothesis, (exploratory, result) in zip(protocol.hypotheses, judged, strict=True):
         if not exploratory and getattr(hypothesis.statistic, "name", None) in changed:
             reason = "Its statistic's code has changed since the lock."
@@ -86,6 +88,8 @@ def study_results(folder: Folder, evidence: Evidence) -> Document:
         "prediction": held_out.summary() if held_out else None,
         "groups": [_group_results(name, group, runs) for name, group in protocol.runs.items()],
         "checks": evidence.ledger.checks,
+        "replaced": replacements(evidence.ledger, protocol),
+        "ledger": evidence.ledger.hashes[-1] if evidence.ledger.hashes else None,
         "locks": [_lock_results(path) for path in folder.lock_paths()],
         "traces_sha256": digest({id: trace_hash(run) for id, run in runs.items()}),
         "runs": len(runs),

@@ -1,24 +1,28 @@
 """Checks that nothing a study committed to, measured or reported has changed since."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from groklab.errors import GroklabError, InputError
+from groklab.grids.imported import RecordedConfig
 from groklab.studies.documents import Document, differences, read_document
 from groklab.studies.evidence.gathering import Evidence, gather_evidence
+from groklab.studies.evidence.replacements import replacements
 from groklab.studies.held_out.answers import HeldOut
 from groklab.studies.held_out.drawing import check_draw
 from groklab.studies.hypotheses.statistics import Custom
 from groklab.studies.hypotheses.verdicts import NO_PILOTS, judge
-from groklab.studies.locks.chain import changed_statistics, code_hash, commitments
+from groklab.studies.locks.chain import code_hash, commitments, protocol_lock
 from groklab.studies.locks.timestamps import (
     can_read_tokens,
     require_extra,
     stamped_time,
     token_path,
 )
+from groklab.studies.locks.witnesses import changed_plugins, changed_statistics
 from groklab.studies.protocol.folder import Folder
-from groklab.studies.report_seals import check_amendments, check_page, earlier_results
+from groklab.studies.report_seals import check_amendments, check_ledger, check_page, earlier_results
 
 ROUNDING = 1e-7  # another SciPy or CPU may differ in the last digits
 _CONCLUSIONS = ("verdict", "statistic", "figures", "rule", "n", "n_undefined", "n_censored", "runs")
@@ -48,9 +52,16 @@ def verify_study(folder: Folder, root_certificate: Path | None = None) -> Verifi
         _check_locks(folder, root_certificate, found)
         if note := check_draw(folder):
             found.notes.append(note)
+        for event in replacements(evidence.ledger, folder.protocol):
+            if event["explained"]:
+                found.notes.append(f"{event['text']} An amendment follows it.")
+            else:
+                found.problems.append(f"{event['text']} Say why under [[amendments]].")
+        changed = _check_own_code(folder, found)
         if not evidence.problems:
-            _check_report(folder, evidence, reported, found)
+            _check_report(folder, evidence, reported, changed, found)
         if earlier:
+            check_ledger(folder, evidence.ledger, earlier)
             check_amendments(folder, earlier)
         for page in filter(Path.exists, (folder.html_path, folder.markdown_path)):
             check_page(page)
@@ -82,8 +93,27 @@ def _check_locks(folder: Folder, root_certificate: Path | None, found: Verificat
             found.notes.append(f"{path} was stamped at {time}. The signature {signature}.")
 
 
+def _check_own_code(folder: Folder, found: Verification) -> Collection[str]:
+    """Returns the statistics that have changed."""
+    protocol, lock = folder.protocol, protocol_lock(folder)
+    lacking = (c.lacking for c in protocol.configs() if isinstance(c, RecordedConfig))
+    for reason in dict.fromkeys(lacking):
+        found.notes.append(f"Some runs' code or data was checked only by its locked hash: {reason}")
+    found.problems += changed_plugins(protocol, lock)
+    changed = changed_statistics(protocol, lock)
+    for name, what in changed.items():
+        found.problems.append(
+            f"The statistic {name!r} has changed since {folder.lock_path('protocol')}: {what}."
+        )
+    return changed
+
+
 def _check_report(
-    folder: Folder, evidence: Evidence, reported: dict[str, Document], found: Verification
+    folder: Folder,
+    evidence: Evidence,
+    reported: dict[str, Document],
+    changed: Collection[str],
+    found: Verification,
 ) -> None:
     protocol = folder.protocol
     total = len(protocol.configs())
@@ -101,7 +131,7 @@ def _check_report(
             found.problems.append(f"{folder.results_path} leaves out {name}.")
         elif isinstance(statistic, Custom) and not statistic.available:
             found.notes.append(f"{name} was not recomputed: {statistic.name!r} is not registered.")
-        elif isinstance(statistic, Custom) and statistic.name in changed_statistics(folder):
+        elif isinstance(statistic, Custom) and statistic.name in changed:
             found.notes.append(f"{name} was not recomputed: {statistic.name!r} has changed.")
         elif reported[name]["verdict"] == "undecided" and reported[name]["reason"] == NO_PILOTS:
             found.notes.append(f"{name} was not recomputed: its report predates the pilot runs.")
@@ -112,7 +142,7 @@ def _check_report(
                 then = {run["id"]: evidence.runs[run["id"]] for run in stored["runs"]}
             fresh = judge(protocol, hypothesis, then, answers)
             was, now = ({key: h[key] for key in _CONCLUSIONS} for h in (stored, fresh))
-            if changed := differences(was, now, ROUNDING):
+            if moved := differences(was, now, ROUNDING):
                 found.problems.append(
-                    f"{folder.results_path} disagrees with the traces at {name}.{changed[0]}."
+                    f"{folder.results_path} disagrees with the traces at {name}.{moved[0]}."
                 )

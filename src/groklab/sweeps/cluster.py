@@ -1,45 +1,44 @@
 """Slices on a Dask cluster. Configs and state travel with them, so no file system is shared."""
 
+import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
+from groklab.engine.backend import Device
+from groklab.engine.loop import Started
 from groklab.errors import GroklabError, InputError
 from groklab.runs.checkpoint import Checkpoint
-from groklab.sweeps import pools
+from groklab.sweeps import pools, serving
 from groklab.sweeps.pools import Hardware, Pool
-from groklab.sweeps.worker import (
-    Device,
-    Started,
-    TrainingError,
-    WorkerDiedError,
-    Workers,
-    check_device,
-    request_for,
-)
+from groklab.sweeps.requests import Packer, Request, TrainingError
+from groklab.sweeps.worker import WorkerDiedError, Workers
 
 MIN_SLICE_SECONDS = 20.0  # at 2 s, a few hundred cores would fill a network link with state
 CONNECT_SECONDS = 10
 
 
-@cache
-def _workers(device: Device) -> Workers:
-    check_device(device)
+@lru_cache(maxsize=4)
+def _workers(device: Device, sweep: str) -> Workers:
     return Workers(device)
 
 
-def _advance(device: Device, request: bytes) -> list[Checkpoint]:
+def _advance(device: Device, sweep: str, request: Request, *contents: bytes) -> Any:
     """Runs on a Dask worker. It trains in a subprocess, as a local sweep does."""
-    return _workers(device).advance(request)
+    whole = replace(request, contents=dict(zip(request.contents, contents, strict=True)))
+    return _workers(device, sweep).ask(whole)
 
 
 class DaskPool:
     def __init__(self, client: Any, hardware: Hardware) -> None:
         self._client, self._hardware = client, hardware
         self._tasks: set[Any] = set()
+        self._packer, self._name = Packer(), uuid.uuid4().hex
+        self._contents: dict[str, Any] = {}  # the cluster holds each, so that it is sent once
 
     def describe(self) -> str:
         return f"a Dask cluster that now has {self._threads()} worker thread(s)"
@@ -53,12 +52,25 @@ class DaskPool:
 
     def submit(self, runs: Sequence[Started], unfinished: int) -> Future[list[Checkpoint]]:
         device = self._hardware.device
-        request = request_for(runs, max(MIN_SLICE_SECONDS, pools.SLICE_SECONDS[device]), 1)
+        seconds = max(MIN_SLICE_SECONDS, pools.SLICE_SECONDS[device])
+        request = self._packer.request(
+            serving.advance, (runs, seconds, device, 1), runs[0][0], seconds
+        )
+        # A process that served an earlier sweep may hold a helper that was edited since.
+        sweep = self._name if request.blamed else ""
         with self._reachable(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
+            for name in request.contents.keys() - self._contents.keys():
+                self._contents[name] = self._client.submit(
+                    bytes, request.contents[name], pure=False
+                )
+            contents = [self._contents[name] for name in request.contents]
+            bare = replace(request, contents=dict.fromkeys(request.contents, b""))
             # A run that has begun goes before one that has not, so the longest keep their lead.
             begun = runs[0][1] is not None
-            task = self._client.submit(_advance, device, request, pure=False, priority=begun)
+            task = self._client.submit(
+                _advance, device, sweep, bare, *contents, pure=False, priority=begun
+            )
         self._tasks.add(task)
         outcome: Future[list[Checkpoint]] = Future()
         task.add_done_callback(lambda task: self._settle(task, outcome))

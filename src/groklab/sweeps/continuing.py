@@ -9,14 +9,15 @@ from groklab.engine import schedule
 from groklab.engine.provenance import NUMERICS_VERSION
 from groklab.errors import GroklabError
 from groklab.files import NewerFormatError
+from groklab.plugins.witness import Witness, difference
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.run import Run
-from groklab.runs.store import Store
+from groklab.runs.store import WritableStore
 
 log = logging.getLogger(__name__)
 
 
-def _load(path: Path) -> Checkpoint | None:
+def _load(path: Path, witness: Witness | None) -> Checkpoint | None:
     try:
         found = Checkpoint.load(path)
     except FileNotFoundError:
@@ -26,7 +27,10 @@ def _load(path: Path) -> Checkpoint | None:
     except GroklabError as error:
         log.warning("%s Training without it.", error)
         return None
-    return found if found.provenance["numerics"] == NUMERICS_VERSION else None
+    is_current = found.provenance["numerics"] == NUMERICS_VERSION
+    return (
+        found if is_current and not difference(found.provenance.get("witness"), witness) else None
+    )
 
 
 def _can_be_extended(config: Config) -> bool:
@@ -34,10 +38,12 @@ def _can_be_extended(config: Config) -> bool:
     return not (config.measure.save_weights or config.measure.restricted_loss)
 
 
-def starting_point(config: Config, store: Store, *, extend: bool) -> Checkpoint | None:
-    if own := _load(store._checkpoint_path(config.id)):
+def starting_point(
+    config: Config, store: WritableStore, witness: Witness | None, *, extend: bool
+) -> Checkpoint | None:
+    if own := _load(store.checkpoint_path(config.id), witness):
         return own
-    end = _load(store._end_path(config)) if extend and _can_be_extended(config) else None
+    end = _load(store.end_path(config), witness) if extend and _can_be_extended(config) else None
     if not end or end.step >= config.train.steps:
         return None
     # The last point was logged because the budget ended. A longer run has it only on its grid.
@@ -46,12 +52,12 @@ def starting_point(config: Config, store: Store, *, extend: bool) -> Checkpoint 
     return replace(end, last_step=config.train.steps, trace=trace)
 
 
-def keep_end(config: Config, run: Run, end: Checkpoint, store: Store) -> None:
+def keep_end(config: Config, run: Run, end: Checkpoint, store: WritableStore) -> None:
     """Keeps the state of the longest run so far, while a larger budget could take it further."""
     if not _can_be_extended(config):
         return
-    path = store._end_path(config)
-    if (earlier := _load(path)) and earlier.step > end.step:
+    path = store.end_path(config)
+    if (earlier := _load(path, end.provenance.get("witness"))) and earlier.step > end.step:
         return
     larger = config.train.model_copy(update={"steps": end.step + 1})
     if run.status != "diverged" and schedule.last_step(run.t_gen, larger) > end.step:

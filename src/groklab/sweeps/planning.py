@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from groklab.config.keys import SEED_KEYS, flatten
+from groklab.config.keys import SEED_KEYS
 from groklab.config.schema import Config
 from groklab.engine.schedule import last_step
 from groklab.errors import InputError
-from groklab.runs.store import Store
+from groklab.runs.store import WritableStore
 from groklab.sweeps.cost import seconds_per_step
-from groklab.theories.answering.predicting import FittedTheory, Prediction, shipped_theory
+from groklab.theories.answering.predicting import (
+    FittedTheory,
+    Prediction,
+    predict_from_config,
+    shipped_theory,
+)
 
 MIN_SECONDS = 0.01
 
@@ -25,7 +30,7 @@ def _budget_warning(budget: int, prediction: Prediction) -> str | None:
 
 def _cell_plan(config: Config, theory: FittedTheory) -> dict[str, Any]:
     try:
-        prediction = theory._predict(config)
+        prediction = predict_from_config(theory, config)
     except InputError as error:  # too large to describe, which is no bar to training it
         prediction = Prediction(theory=theory.theory.name, refused=str(error))
     steps = last_step(prediction.t_gen, config.train)
@@ -44,21 +49,19 @@ def _cell_seconds(config: Config) -> float:
 
 def expected_seconds(config: Config) -> float:
     """On one core, by the default theory. A run that it refuses is expected to use its budget."""
-    return _cell_seconds(config.model_copy(update=dict.fromkeys(SEED_KEYS, 0)))
+    return _cell_seconds(config.changed(**dict.fromkeys(SEED_KEYS, 0)))
 
 
 def plan_sweep(
-    configs: Sequence[Config], store: Store, theory: FittedTheory, workers: int, force: bool
+    configs: Sequence[Config], store: WritableStore, theory: FittedTheory, workers: int, force: bool
 ) -> dict[str, Any]:
     """`steps` and `seconds` are per run in a cell, and totals at the top."""
     first: dict[tuple[Any, ...], Config] = {}
     missing: Counter[tuple[Any, ...]] = Counter()
     for config in configs:
-        cell = tuple(
-            item for item in flatten(config.resolved()).items() if item[0] not in SEED_KEYS
-        )
+        cell = tuple(item for item in config.settings.items() if item[0] not in SEED_KEYS)
         first.setdefault(cell, config)
-        missing[cell] += force or not store._has_finished(config.id)
+        missing[cell] += force or not store.has_finished(config.id)
     cells = [
         {"settings": dict(cell), "to_train": missing[cell], **_cell_plan(config, theory)}
         for cell, config in first.items()

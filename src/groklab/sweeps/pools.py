@@ -2,26 +2,43 @@
 
 import logging
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from groklab.config.keys import MILESTONE_KEYS, WATCHING_KEYS
 from groklab.config.schema import Config
+from groklab.engine.backend import Device
 from groklab.engine.kernels import available_kernels, chosen_kernel
-from groklab.errors import InputError, unknown
-from groklab.models.architecture import Architecture
+from groklab.engine.loop import Started
+from groklab.errors import GroklabError, InputError, unknown
+from groklab.models.registry import architecture_of
+from groklab.optimisers.entry import RATES
 from groklab.runs.checkpoint import Checkpoint
-from groklab.sweeps.worker import ENVIRONMENTS, Device, Started, Workers, check_device, request_for
-from groklab.tasks.build import build_table
-from groklab.tasks.table import training_rows
+from groklab.sweeps import serving
+from groklab.sweeps.requests import Packer, TrainingError
+from groklab.sweeps.worker import ENVIRONMENTS, WorkerDiedError, Workers
+from groklab.tasks.build import outline_of
 
 MAX_JOBS = 1024
 # Every slice ends by sending its runs' whole state back, and a GPU's holds hundreds of runs.
 SLICE_SECONDS = {"cpu": 2.0, "gpu": 60.0}
 RUNS_PER_SLICE = {"cpu": 1, "gpu": 512}
+
+# A compiled program takes these as arguments. Of the second kind, it must know which are on.
+_FREE_KEYS = (
+    *WATCHING_KEYS,
+    *MILESTONE_KEYS,
+    *(f"optimizer.{name}" for name in (*RATES, "warmup", "schedule_steps")),
+    *(f"intervention.{name}" for name in ("norm_from", "decay", "decay_from", "label_noise")),
+    "intervention.grokfast_alpha",
+)
+_SWITCH_KEYS = ("optimizer.clip", "optimizer.l1", "intervention.norm", "intervention.grokfast")
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +78,17 @@ class Pool(Protocol):
     def submit(self, runs: Sequence[Started], unfinished: int) -> Future[list[Checkpoint]]: ...
 
 
+def failed(error: Exception) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
+
+
 class LocalPool:
     def __init__(self, hardware: Hardware) -> None:
         self._device, self._cores = hardware.device, worker_count(hardware.jobs)
         self._workers, self._threads = Workers(hardware.device), ThreadPoolExecutor(self.workers())
+        self._packer = Packer()
 
     def describe(self) -> str:
         return "the GPU" if self._device == "gpu" else f"{self._cores} core(s)"
@@ -77,8 +101,17 @@ class LocalPool:
 
     def submit(self, runs: Sequence[Started], unfinished: int) -> Future[list[Checkpoint]]:
         threads = max(1, min(self._cores, usable_cores()) // unfinished)  # shares out idle cores
-        request = request_for(runs, SLICE_SECONDS[self._device], threads)
-        return self._threads.submit(self._workers.advance, request)
+        seconds = SLICE_SECONDS[self._device]
+        arguments = runs, seconds, self._device, threads
+        request = self._packer.request(serving.advance, arguments, runs[0][0], seconds)
+        return self._threads.submit(self._workers.ask, request)
+
+    def call(self, function: Callable[[Config], T], config: Config) -> Future[T]:
+        try:
+            request = self._packer.request(function, [config], config)
+        except TrainingError as error:
+            return failed(error)
+        return self._threads.submit(self._workers.ask, request)
 
     def close(self) -> None:
         self._workers.close()
@@ -86,8 +119,7 @@ class LocalPool:
 
 
 @contextmanager
-def local_pool(hardware: Hardware) -> Iterator[Pool]:
-    check_device(hardware.device)
+def local_pool(hardware: Hardware) -> Iterator[LocalPool]:
     if hardware.device == "cpu" and not chosen_kernel():
         _say_once_if_slow()
     pool = LocalPool(hardware)
@@ -106,15 +138,22 @@ def _say_once_if_slow() -> None:
         )
 
 
+def run_checks(config: Config) -> list[dict[str, Any]]:
+    """In a worker on the CPU, as training is, whichever device the caller's JAX has."""
+    with local_pool(Hardware(jobs=1)) as pool:
+        try:
+            return pool.call(serving.check, config).result()
+        except (TrainingError, WorkerDiedError) as error:
+            raise GroklabError(str(error)) from None
+
+
 def shape_of(config: Config) -> Hashable:
     """Equal for runs that one compiled program can train together."""
-    if config.measure.resolved():
-        return config.id  # measures and saved weights are taken a run at a time
-    table, changes = build_table(config.task), config.intervention
-    return (
-        Architecture.of(config, table),
-        (table.rows, training_rows(table.rows, config.task.train_fraction)),
-        (config.train.batch_size, config.train.loss, config.train.precision),
-        (config.optimizer.name, config.optimizer.plugin, config.optimizer.decay_biases),
-        (changes.grokfast > 0, changes.orthograd, changes.norm is None, changes.stablemax),
+    if config.measure.restricted_loss:
+        return config.id  # it is replayed
+    fixed = frozenset(
+        (key, key in _SWITCH_KEYS or value)
+        for key, value in config.settings.items()
+        if key.startswith(("optimizer.", "train.", "intervention.")) and key not in _FREE_KEYS
     )
+    return architecture_of(config), outline_of(config.task), fixed

@@ -1,37 +1,109 @@
-"""Trains the configs that a store lacks.
-
-Workers advance a run a few seconds at a time and hand its whole state back. Progress,
-checkpoints and recovery from a dead worker all follow from that.
-"""
+"""Trains the configs that a store lacks."""
 
 import logging
-import math
-import time
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from groklab.config.schema import Config
 from groklab.engine.provenance import NUMERICS_VERSION
+from groklab.engine.witness import has_code
 from groklab.errors import GroklabError
 from groklab.files import check_folder
-from groklab.runs.checkpoint import Checkpoint
+from groklab.plugins.witness import Witness, difference
 from groklab.runs.collection import Runs
-from groklab.runs.run import Run, crashed_run, finished_run
-from groklab.runs.store import Store
+from groklab.runs.run import Run, crashed_run
+from groklab.runs.store import Store, writable
 from groklab.sweeps.cluster import dask_pool
-from groklab.sweeps.continuing import keep_end, starting_point
-from groklab.sweeps.pools import RUNS_PER_SLICE, Hardware, Pool, local_pool, shape_of
-from groklab.sweeps.progress import Observer, Progress
-from groklab.sweeps.worker import TrainingError, WorkerDiedError
-
-CHECKPOINT_SECONDS = 30.0
-POLL_SECONDS = 2.0  # a cluster may have grown
-MAX_DEATHS_IN_A_ROW = 3
+from groklab.sweeps.pools import RUNS_PER_SLICE, Hardware, LocalPool, Pool, local_pool
+from groklab.sweeps.progress import Observer
+from groklab.sweeps.slices import Job, Sweep
+from groklab.sweeps.witnesses import witnesses
 
 log = logging.getLogger(__name__)
+
+
+class Runner(ExitStack):
+    """Keeps its workers from one request to the next, until it is closed."""
+
+    def __init__(
+        self, store: Store, hardware: Hardware, observer: Observer = lambda progress: None
+    ) -> None:
+        super().__init__()
+        self._store, self._hardware, self._observer = writable(store), hardware, observer
+
+    def train(
+        self,
+        configs: Sequence[Config],
+        *,
+        force: bool = False,
+        locks: Mapping[str, str | None] | None = None,
+        cost: Callable[[Config], float] | None = None,
+    ) -> Runs:
+        """The run of every config, in order. `locks` gives the lock to record, by run id.
+
+        Runs with the highest `cost` start first, so that no long one is left alone at the end.
+        """
+        runs = {c.id: crashed_run(c, c.task.failure) for c in configs if c.task.failure}
+        sound = [config for config in configs if config.id not in runs]
+        stored = {config.id: run for config in sound if (run := self._store.finished(config.id))}
+        if force and any(run.lock for run in stored.values()):
+            raise GroklabError(
+                f"--force would overwrite runs of a locked study in {self._store.path}."
+            )
+        seen = self.witnesses(sound)
+        failures = {id: found for id, found in seen.items() if isinstance(found, str)}
+        runs |= {c.id: crashed_run(c, failures[c.id]) for c in sound if c.id in failures}
+        now = {id: found for id, found in seen.items() if not isinstance(found, str)}
+        runs = ({} if force else self._reusable(stored, now)) | runs
+        if jobs := [Job(c, now.get(c.id)) for c in sound if c.id not in runs]:
+            check_folder(self._store.path)
+            if cost and 1 < self._pool.slots() < len(jobs):
+                jobs = [replace(job, cost=cost(job.config)) for job in jobs]
+                jobs.sort(key=lambda job: -job.cost)
+            sweep = Sweep(self._pool, self._store, force, self._observer, locks or {})
+            runs |= sweep.run(jobs, RUNS_PER_SLICE[self._hardware.device])
+        return Runs(runs[config.id] for config in configs)
+
+    def witnesses(self, configs: Sequence[Config]) -> dict[str, Witness | str]:
+        return witnesses(configs, self._cores) if any(map(has_code, configs)) else {}
+
+    @cached_property
+    def _cores(self) -> LocalPool:
+        here = self._hardware.jobs if self._hardware.client is None else None
+        return self.enter_context(local_pool(Hardware(here)))
+
+    @cached_property
+    def _pool(self) -> Pool:
+        if self._hardware.client is not None:
+            return self.enter_context(dask_pool(self._hardware))
+        if self._hardware.device == "cpu":
+            return self._cores
+        return self.enter_context(local_pool(self._hardware))
+
+    def _reusable(self, stored: dict[str, Run], now: Mapping[str, Witness]) -> dict[str, Run]:
+        changed = [
+            r for r in stored.values() if difference(r.provenance.get("witness"), now.get(r.id))
+        ]
+        if any(run.lock for run in changed):
+            raise GroklabError(
+                f"A plug-in behaves differently from when the locked runs in {self._store.path} "
+                "were trained. Restore the code or file that it uses, or start another study."
+            )
+        if aside := [self._store.set_aside(stored.pop(run.id).id) for run in changed]:
+            log.warning(
+                "A plug-in behaves differently from when %d stored run(s) were trained, though its "
+                "own source is the same. Training them again. The old ones are kept, such as %s.",
+                *(len(aside), aside[0]),
+            )
+        outdated = sum(run.provenance["numerics"] < NUMERICS_VERSION for run in stored.values())
+        if outdated:
+            log.warning(
+                "%d stored runs predate a fix to the engine. --force retrains them.", outdated
+            )
+        return stored
 
 
 def train_missing(
@@ -39,177 +111,9 @@ def train_missing(
     store: Store,
     hardware: Hardware | None = None,
     *,
-    force: bool = False,
     observer: Observer = lambda progress: None,
-    locks: Mapping[str, str | None] | None = None,
-    cost: Callable[[Config], float] | None = None,
+    **how: Any,
 ) -> Runs:
-    """The run of every config, in order. `locks` gives the lock to record, by run id.
-
-    Runs with the highest `cost` start first, so that no long one is left alone at the end.
-    """
-    hardware = hardware or Hardware()
-    runs = {config.id: run for config in configs if (run := store._finished(config.id))}
-    if force:
-        if any(run.lock for run in runs.values()):
-            raise GroklabError(f"--force would overwrite runs of a locked study in {store.path}.")
-        runs = {}
-    outdated = sum(run.provenance["numerics"] < NUMERICS_VERSION for run in runs.values())
-    if outdated:
-        log.warning("%d stored runs predate a fix to the engine. --force retrains them.", outdated)
-    if jobs := [_Job(config) for config in configs if config.id not in runs]:
-        check_folder(store.path)
-        with (local_pool if hardware.client is None else dask_pool)(hardware) as pool:
-            if cost and 1 < pool.slots() < len(jobs):
-                jobs = sorted((_Job(j.config, cost(j.config)) for j in jobs), key=lambda j: -j.cost)
-            sweep = _Sweep(pool, store, force, observer, locks or {})
-            runs |= sweep.run(jobs, RUNS_PER_SLICE[hardware.device])
-    return Runs(runs[config.id] for config in configs)
-
-
-@dataclass
-class _Job:
-    config: Config
-    cost: float = 1.0
-    at: Checkpoint | None = None
-    deaths: int = 0
-    saved: float = field(default_factory=time.monotonic)
-
-
-@dataclass(eq=False)
-class _Lane:
-    """Runs that are trained together: one on a core, and many of one shape on a GPU."""
-
-    queue: deque[_Job]  # the waiting runs that may join
-    full_size: int
-    size: int  # smaller after a failure
-    jobs: list[_Job] = field(default_factory=list)
-
-
-@dataclass
-class _Sweep:
-    pool: Pool
-    store: Store
-    force: bool
-    observer: Observer
-    locks: Mapping[str, str | None]
-
-    def run(self, jobs: Sequence[_Job], together: int) -> dict[str, Run]:
-        self.queues: dict[Hashable, deque[_Job]] = {}
-        for job in jobs:
-            self.queues.setdefault(together > 1 and shape_of(job.config), deque()).append(job)
-        self.progress = Progress(len(jobs), self.pool.workers(), self.pool.describe())
-        self.progress.cost_waiting = sum(job.cost for job in jobs)
-        self.lanes: list[_Lane] = []
-        self.slices: dict[Future[list[Checkpoint]], _Lane] = {}
-        self.runs: dict[str, Run] = {}
-        try:
-            self._report()
-            while len(self.runs) < len(jobs):
-                self._open_lanes(together)
-                for future in wait(self.slices, POLL_SECONDS, FIRST_COMPLETED).done:
-                    self._handle(self.slices.pop(future), future)
-        except (KeyboardInterrupt, GroklabError) as error:
-            with suppress(OSError):
-                for job in self._active():
-                    self._save_checkpoint(job)
-            if isinstance(error, KeyboardInterrupt):
-                log.warning(
-                    "Interrupted. Finished runs are stored, and the same command continues."
-                )
-            raise
-        return self.runs
-
-    def _open_lanes(self, together: int) -> None:
-        slots, self.progress.workers = self.pool.slots(), self.pool.workers()
-        for queue in self.queues.values():
-            size = min(together, math.ceil(len(queue) / self.progress.workers))
-            while queue and len(self.lanes) < slots:
-                self.lanes.append(_Lane(queue, size, size))
-                self._submit(self.lanes[-1])
-
-    def _submit(self, lane: _Lane) -> None:
-        while lane.queue and len(lane.jobs) < lane.size:
-            lane.jobs += self._begin(lane.queue.popleft())
-        if not lane.jobs:
-            return self.lanes.remove(lane)
-        runs = [(job.config, job.at) for job in lane.jobs[: lane.size]]
-        try:
-            future = self.pool.submit(runs, self.progress.total - self.progress.done)
-        except TrainingError as error:
-            future = Future()
-            future.set_exception(error)
-        self.slices[future] = lane
-        return None
-
-    def _begin(self, job: _Job) -> list[_Job]:
-        self.progress.add_started(job.cost)
-        if self.force:
-            return [job]
-        if run := self.store._finished(job.config.id):
-            self._record(run)  # another sweep on this store got there first
-            return []
-        job.at = starting_point(job.config, self.store, extend=not self._lock_of(job))
-        job.saved = time.monotonic()
-        self.progress.continued += job.at is not None
-        return [job]
-
-    def _handle(self, lane: _Lane, future: Future[list[Checkpoint]]) -> None:
-        try:
-            checkpoints = future.result()
-        except (TrainingError, WorkerDiedError) as error:
-            self._fail(lane, error)
-            checkpoints = []
-        for job, at in zip(list(lane.jobs), checkpoints, strict=False):
-            job.at, job.deaths = at, 0
-            self.store._save_weights(job.config.id, at.saved_weights)
-            at.saved_weights.clear()
-            if at.finished:
-                self._end(lane, job, finished_run(job.config, at, self._lock_of(job)))
-        self._submit(lane)
-        for job in lane.jobs:
-            if time.monotonic() - job.saved >= CHECKPOINT_SECONDS:
-                self._save_checkpoint(job)
-        self._report()
-
-    def _fail(self, lane: _Lane, error: Exception) -> None:
-        """A batch is halved until it fits or the fault is one run's."""
-        if (sent := min(len(lane.jobs), lane.size)) > 1:
-            lane.size = sent // 2
-            return
-        job = lane.jobs[0]
-        job.deaths += 1
-        if isinstance(error, TrainingError) or job.deaths == MAX_DEATHS_IN_A_ROW:
-            self._end(lane, job, crashed_run(job.config, str(error)))
-            lane.size = lane.full_size
-
-    def _end(self, lane: _Lane, job: _Job, run: Run) -> None:
-        crashed = run.status == "crashed"
-        # A crash under --force must not replace a result.
-        if not (crashed and self.store._has_finished(run.id)):
-            run = self.store._save(run)
-        if job.at and not crashed and not run.lock:  # a lock fixes its runs' budgets
-            keep_end(job.config, run, job.at, self.store)
-        lane.jobs = [other for other in lane.jobs if other is not job]
-        job.at = None
-        self._record(run)
-
-    def _lock_of(self, job: _Job) -> str | None:
-        return self.locks.get(job.config.id)
-
-    def _active(self) -> list[_Job]:
-        return [job for lane in self.lanes for job in lane.jobs]
-
-    def _record(self, run: Run) -> None:
-        self.runs[run.id] = run
-        self.progress.add_finished(run)
-        self._report()
-
-    def _save_checkpoint(self, job: _Job) -> None:
-        if job.at:
-            job.at.save(self.store._checkpoint_path(job.config.id))
-        job.saved = time.monotonic()
-
-    def _report(self) -> None:
-        self.progress.active = [(job.config, job.at) for job in self._active() if job.at]
-        self.observer(self.progress)
+    """One request to a Runner, whose `train` takes `how`."""
+    with Runner(store, hardware or Hardware(), observer) as runner:
+        return runner.train(configs, **how)

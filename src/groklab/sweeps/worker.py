@@ -6,26 +6,20 @@ its pipe closes, so killing either side damages nothing and leaves nothing behin
 """
 
 import contextlib
-import gc
 import os
 import pickle
-import platform
 import subprocess
 import sys
 import threading
-import warnings
-from collections.abc import Sequence
-from queue import Empty, SimpleQueue
-from typing import Literal
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 from platformdirs import user_cache_path
 
-from groklab.config.schema import Config
-from groklab.errors import InputError
-from groklab.runs.checkpoint import Checkpoint
-
-Device = Literal["cpu", "gpu"]
-Started = tuple[Config, Checkpoint | None]
+from groklab.engine.backend import Device
+from groklab.plugins.calling import hang_message
+from groklab.sweeps.requests import Request, TrainingError
 
 ONE_CORE = {
     "JAX_PLATFORMS": "cpu",
@@ -40,135 +34,115 @@ GPU = {
     # True float32. By default, products on a GPU keep 10 bits of each factor.
     "JAX_DEFAULT_MATMUL_PRECISION": "highest",
     "NVIDIA_TF32_OVERRIDE": "0",
+    # Sums in a fixed order, so that a replay gives the same trace.
+    "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
 }
 ENVIRONMENTS = {"cpu": ONE_CORE, "gpu": GPU}
-IDLE_SECONDS = 120  # then it exits, since on a cluster nothing else would free its memory
 CACHE_BYTES = 2**28
-
-
-def _program_cache() -> dict[str, str]:
-    """JAX keeps compiled programs on disk, and drops the least recently used."""
-    return {
-        "JAX_COMPILATION_CACHE_DIR": str(user_cache_path("groklab") / "programs"),
-        "JAX_COMPILATION_CACHE_MAX_SIZE": str(CACHE_BYTES),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-
-
-class TrainingError(Exception):
-    """Training raised, and the worker lives on."""
 
 
 class WorkerDiedError(Exception):
     """The process is gone: it was killed, or ran out of memory."""
 
 
-def check_device(device: Device) -> None:
-    probe = [sys.executable, "-P", "-c", "import jax; jax.devices()"]
-    env = os.environ | ENVIRONMENTS[device]
-    if device != "cpu" and subprocess.run(probe, env=env, capture_output=True).returncode:
-        raise InputError(
-            f"device=gpu, but JAX finds no CUDA GPU on {platform.node()}. On a machine that has "
-            "one, install groklab with its cuda extra."
+def _is_inherited(variable: str) -> bool:
+    """JAX's settings can crash a worker or change its trace, and malloc's can slow it."""
+    is_of_cache = variable.startswith("JAX_") and "_CACHE" in variable
+    return is_of_cache or not variable.startswith(("JAX_", "MALLOC_"))
+
+
+def environment(device: Device) -> dict[str, str]:
+    program_cache = {  # JAX keeps compiled programs on disk, and drops the least recently used
+        "JAX_COMPILATION_CACHE_DIR": str(user_cache_path("groklab") / "programs"),
+        "JAX_COMPILATION_CACHE_MAX_SIZE": str(CACHE_BYTES),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    inherited = {name: value for name, value in os.environ.items() if _is_inherited(name)}
+    return program_cache | inherited | ENVIRONMENTS[device]
+
+
+class _Worker:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                f"import {__package__}.serving as w; w.serve()",
+                *sys.path,
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            # Ctrl-C is for the parent, which saves checkpoints first.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
+        self._holds: Collection[str] = ()
 
+    def ask(self, request: Request) -> Any:
+        assert self.process.stdin
+        assert self.process.stdout
+        new = {name: b"" if name in self._holds else c for name, c in request.contents.items()}
+        self._holds, hung = new.keys(), threading.Event()
 
-def request_for(runs: Sequence[Started], seconds: float, threads: int) -> bytes:
-    """Only the worker unpickles it, so a plug-in that fails to load kills no other process."""
-    try:
-        return pickle.dumps((runs, seconds, threads))
-    except (pickle.PicklingError, TypeError) as error:
-        raise TrainingError(f"A plug-in cannot be sent to a worker: {error}") from error
+        def stop() -> None:
+            hung.set()
+            self.process.kill()
+
+        timer = threading.Timer(request.timeout or 0, stop)
+        if request.timeout:
+            timer.start()
+        try:
+            pickle.dump(replace(request, contents=new), self.process.stdin)
+            self.process.stdin.flush()
+            return pickle.load(self.process.stdout)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            code = self.dismiss()
+            if hung.is_set():
+                raise TrainingError(hang_message(request.blamed)) from None
+            blamed = request.blamed and f"{request.blamed}: "
+            raise WorkerDiedError(f"{blamed}The worker died with exit code {code}.") from None
+        finally:
+            timer.cancel()
+
+    def dismiss(self) -> int:
+        self.process.kill()
+        with contextlib.suppress(OSError), self.process:  # closes the pipes
+            pass
+        return self.process.wait()
 
 
 class Workers:
-    """Workers, started as they are needed. Any number of threads may call `advance` at once."""
+    """Workers, started as they are needed. Any number of threads may call `ask` at once."""
 
     def __init__(self, device: Device) -> None:
-        self._environment = _program_cache() | os.environ | ENVIRONMENTS[device]
-        self._idle: list[subprocess.Popen[bytes]] = []
-        self._all: list[subprocess.Popen[bytes]] = []
+        self._environment = environment(device)
+        self._idle: list[_Worker] = []
+        self._all: list[_Worker] = []
         self._closed, self._lock = False, threading.Lock()
 
-    def advance(self, request: bytes) -> list[Checkpoint]:
-        """A checkpoint for each run, or for the first few if no more fit in memory."""
+    def ask(self, request: Request) -> Any:
         worker = self._hire()
-        assert worker.stdin
-        assert worker.stdout
-        try:
-            pickle.dump(request, worker.stdin)
-            worker.stdin.flush()
-            reply: list[Checkpoint] | str = pickle.load(worker.stdout)
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            raise WorkerDiedError(f"The worker died with exit code {_dismiss(worker)}.") from None
+        reply = worker.ask(request)
         self._idle.append(worker)
-        if isinstance(reply, str):
-            raise TrainingError(reply)
+        if isinstance(reply, Exception):
+            raise reply
         return reply
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
         for worker in self._all:
-            _dismiss(worker)
+            worker.dismiss()
 
-    def _hire(self) -> subprocess.Popen[bytes]:
+    def _hire(self) -> _Worker:
         with self._lock:
             if self._closed:
                 raise WorkerDiedError("The sweep has ended.")
             while self._idle:
-                if (worker := self._idle.pop()).poll() is None:
+                if (worker := self._idle.pop()).process.poll() is None:
                     return worker
-            worker = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", *sys.path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=self._environment,
-                start_new_session=True,  # Ctrl-C is for the parent, which saves checkpoints first
-            )
-            self._all.append(worker)
-            return worker
-
-
-def _dismiss(worker: subprocess.Popen[bytes]) -> int:
-    worker.kill()
-    with contextlib.suppress(BrokenPipeError), worker:  # closes the pipes
-        pass
-    return worker.wait()
-
-
-def serve() -> None:
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
-    sys.path += sys.argv[1:]  # a plug-in may import its author's other files
-    # A cache that is damaged, full or read-only costs a compilation and nothing else.
-    warnings.filterwarnings("ignore", "Error .* persistent compilation cache")
-    requests: SimpleQueue[bytes] = SimpleQueue()
-
-    def read_until_closed() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(sys.stdin.buffer))
-        finally:
-            os._exit(0)
-
-    threading.Thread(target=read_until_closed, daemon=True).start()
-    gc.disable()  # importing JAX makes many objects and no garbage
-    from groklab.engine.batch import advance_together
-    from groklab.engine.kernels import use_threads
-
-    gc.freeze()
-    gc.enable()
-
-    while True:
-        reply: list[Checkpoint] | str
-        try:
-            runs, seconds, threads = pickle.loads(requests.get(timeout=IDLE_SECONDS))
-            use_threads(threads)
-            reply = advance_together(runs, seconds)
-        except Empty:
-            os._exit(0)
-        except Exception as error:
-            reply = f"{type(error).__name__}: {error}"
-        pickle.dump(reply, replies)
-        replies.flush()
+            self._all.append(_Worker(self._environment))
+            return self._all[-1]

@@ -25,6 +25,9 @@ class Family(Protocol):
     @property
     def formula(self) -> str: ...
 
+    @property
+    def keys(self) -> tuple[str, ...]: ...
+
     def size(self, task: TaskConfig) -> Size:
         """The table's size, without building it. Raises if the family cannot be that size."""
 
@@ -40,6 +43,7 @@ class Modular:
     positions: int = 2
     needs_prime: bool = False
     skips_zero_b: bool = False
+    keys = ("p",)
 
     def size(self, task: TaskConfig) -> Size:
         p = task.p
@@ -63,6 +67,7 @@ class Halving(Modular):
 
 class Permutations:
     formula = "a∘b in the symmetric group on task.degree items"
+    keys = ("degree",)
 
     def size(self, task: TaskConfig) -> Size:
         order = math.factorial(task.degree)
@@ -78,6 +83,7 @@ class Permutations:
 
 class Parity:
     formula = "parity of the first task.k of task.bits bits, on task.rows distinct strings"
+    keys = ("bits", "k", "rows")
 
     def size(self, task: TaskConfig) -> Size:
         if task.k > task.bits:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -43,21 +43,15 @@ class Table:
         rows = np.column_stack([self.operands, self.labels]).astype("<i4")
         return hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest()
 
+    def to_csv(self) -> str:
+        rows = np.column_stack([self.operands, self.labels]).tolist()
+        return "".join(",".join(map(str, row)) + "\n" for row in rows)
+
     def split(self, train_fraction: float, seed: int) -> tuple[Integers, Integers]:
         """Row numbers for training and testing. A larger fraction only adds training rows."""
         order = random_state(Stream.SPLIT, seed).permutation(self.rows)
         size = training_rows(self.rows, train_fraction)
         return np.sort(order[:size]), np.sort(order[size:])
-
-    def with_noise(self, rows: Integers, share: float, seed: int) -> Self:
-        """A share of `rows` gets a wrong class at random. A larger share only adds to them."""
-        if not share:
-            return self
-        random = random_state(Stream.LABEL_NOISE, seed)
-        changed = random.permutation(rows)[: training_rows(len(rows), share)]
-        labels = self.labels.copy()
-        labels[changed] += random.randint(1, self.classes, len(rows))[: len(changed)]
-        return replace(self, labels=labels % self.classes)
 
     def depends_on_the_sum_alone(self) -> bool:
         """Whether this is a whole p × p table whose class is a function of (a + b) mod p."""

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from groklab.config.keys import KEYS, WATCHING_KEYS, Settings, flatten, to_config
+from groklab.config.keys import KEYS, WATCHING_KEYS, Settings, flatten
 from groklab.config.schema import Config, TaskConfig
 from groklab.errors import InputError, Refusal
-from groklab.models.architecture import Architecture
+from groklab.grids.resolving import to_config
+from groklab.models.registry import has_attention, sized
 from groklab.runs.trace import TRACE_KEYS
 from groklab.tasks.build import build_table
+from groklab.tasks.dataset import Signature
 from groklab.tasks.measures import Description, describe
 from groklab.tasks.structure import Structure, structure_of
 from groklab.tasks.table import Table, training_rows
@@ -43,8 +45,9 @@ def _parameters(settings: Settings, table: Table) -> int | None:
         config, assumed = _unstated("model", settings)
     except InputError:  # a user's own model
         return None
+    signature = Signature((table.positions,), table.tokens, table.classes)
     shape_is_known = not set(assumed) - {"model.init", "model.init_scale", "model.activation"}
-    return (Architecture.of(config, table).size or None) if shape_is_known else None
+    return (sized(config.model, signature).size or None) if shape_is_known else None
 
 
 @dataclass(frozen=True)
@@ -57,21 +60,15 @@ class Inputs:
     probe: Mapping[str, tuple[float, ...]] | None = None  # the trace's start, on a fixed grid
     pilots: tuple[PilotRun, ...] | None = None
 
-    @classmethod
-    def _of(cls, settings: Settings) -> Self:
-        """The settings of an imported run may be partial."""
-        config, assumed = _unstated("task", settings)
-        if missing := assumed + ["model.kind"] * ("model.kind" not in settings):
-            raise InputError(f"Its config does not state {', '.join(missing)}.")
-        shown = Known({key: value for key, value in settings.items() if key not in WATCHING_KEYS})
-        task, table = describe(config.task), build_table(config.task)
-        return cls(MappingProxyType(shown), task, table, _parameters(settings, table), config.task)
-
     @property
     def parameters(self) -> int:
         if self._parameters is None:
             raise Refusal("The size of this model is not known.")
         return self._parameters
+
+    @property
+    def has_size(self) -> bool:
+        return self._parameters is not None
 
     @property
     def structure(self) -> Structure:
@@ -92,9 +89,19 @@ class Inputs:
 
     @property
     def has_attention(self) -> bool:
-        return bool(self.config["model.kind"] == "transformer")
+        return has_attention(self.config["model.kind"])
 
     @property
     def family(self) -> str:
         keys = ("task.name", "task.rule", "task.table")
         return str(next(self.config[key] for key in keys if key in self.config))
+
+
+def inputs_of(settings: Settings) -> Inputs:
+    """The settings of an imported run may be partial."""
+    config, assumed = _unstated("task", settings)
+    if missing := assumed + ["model.kind"] * ("model.kind" not in settings):
+        raise InputError(f"Its config does not state {', '.join(missing)}.")
+    shown = Known({key: value for key, value in settings.items() if key not in WATCHING_KEYS})
+    task, table = describe(config.task), build_table(config.task)
+    return Inputs(MappingProxyType(shown), task, table, _parameters(settings, table), config.task)

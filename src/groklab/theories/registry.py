@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from groklab.config.keys import flatten, to_config
 from groklab.config.presets import PRESETS
 from groklab.errors import InputError, Refusal, unknown
 from groklab.files import digest
+from groklab.grids.resolving import to_config
+from groklab.plugins.calling import blamed_on
 from groklab.plugins.fingerprint import fingerprint
 from groklab.runs.trace import TRACE_KEYS
 from groklab.theories.candidates import (
@@ -19,7 +20,7 @@ from groklab.theories.candidates import (
     repairs,
     rivals,
 )
-from groklab.theories.inputs import Inputs, PilotRun
+from groklab.theories.inputs import PilotRun, inputs_of
 from groklab.theories.theory import PROBE_SPACING, Theory
 
 _MODULES = (baselines, law, repairs, empirical, rivals, kramers, norms, probes, cycle3)
@@ -53,9 +54,17 @@ def code_hash_of(theory: Theory) -> str | None:
     return None if theory.tier == "config" else _behaviour(theory)
 
 
+def witness_of(theory: Theory) -> str | None:
+    """What a user's theory does, which a helper that its code hash misses may change."""
+    if theory.name in BUILT_IN:
+        return None
+    with blamed_on(f"The theory {theory.name}"):
+        return _behaviour(theory)
+
+
 def _behaviour(theory: Theory) -> str:
     """A hash of its terms and law on a made-up run, which a refactoring leaves alone."""
-    inputs = Inputs._of(flatten(to_config(PRESETS["transformer"].settings).resolved()))
+    inputs = inputs_of(to_config(PRESETS["transformer"].settings).settings)
     steps = range(0, theory.window + 1, PROBE_SPACING)
     rise = tuple(min(1.0, 0.1 + step / 100) for step in steps)
     trace = dict.fromkeys(TRACE_KEYS, tuple(0.9 - step / 1000 for step in steps))

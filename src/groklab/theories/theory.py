@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from groklab.errors import InputError, Refusal, unknown
+from groklab.optimisers.registry import has_clock
 from groklab.theories.inputs import Inputs
 
 Tier = Literal["config", "probe", "pilot"]
@@ -61,13 +62,15 @@ class Theory:
 def require_clock(inputs: Inputs) -> None:
     """The argument for the 1/(lr·decay) clock needs Adam's normalisation and decoupled decay."""
     optimiser = inputs.config["optimizer.name"]
-    if optimiser != "adamw":
+    if not has_clock(optimiser):
         raise Refusal(
             f"The 1/(lr·decay) clock is derived for adamw, and this run uses {optimiser}."
         )
     for key in ("intervention.norm", "intervention.decay"):
         if key in inputs.config:
             raise Refusal(f"With {key} set, lr·decay no longer sets the pace.")
+    if "optimizer.schedule" in inputs.config:
+        raise Refusal("Under a schedule, lr·decay is not one rate.")
     if inputs.decay_rate == 0:
         raise Refusal("With zero weight decay there is no clock to set the delay.")
     if inputs.decay_rate >= 1:

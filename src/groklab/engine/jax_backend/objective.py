@@ -4,22 +4,22 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from groklab.config.schema import Config
-from groklab.engine import forward
 from groklab.engine.jax_backend.losses import LOSSES, margins
 from groklab.engine.jax_backend.native import call_kernel, native_outputs
-from groklab.models import mlp
 from groklab.models.architecture import Architecture
 from groklab.models.fold import Fold, fold_outputs
-from groklab.models.layers import Weights, product
-from groklab.models.transformer import first_block
-from groklab.models.transformer import forward as transformer
+from groklab.models.forward_pass import Pass
+from groklab.models.layers import Weights
+from groklab.models.registry import architecture_of
+from groklab.tasks.dataset import IGNORED, Examples
 
 BLOCK_ROWS = 4096
 
@@ -27,9 +27,15 @@ Sums = TypeVar("Sums")
 
 
 class Rows(NamedTuple):
-    operands: Array  # [rows, positions]
-    labels: Array
-    shares: Array  # each row's weight in the mean; zero marks padding
+    operands: Array  # [rows, ...]: tokens or numbers
+    labels: Array  # [rows] or [rows, length] of classes, or [rows, outputs] of numbers
+    shares: Array  # each target's weight in the mean; zero marks padding and masked targets
+
+
+def rows_of(examples: Examples, dtype: str) -> Rows:
+    inputs, targets = (a.astype(dtype) if a.dtype.kind == "f" else a for a in examples)
+    counted: Any = np.ones(len(targets)) if targets.dtype.kind == "f" else targets != IGNORED
+    return Rows(*jax.device_put((inputs, targets, (counted / counted.sum()).astype(dtype))))
 
 
 class Score(NamedTuple):
@@ -42,34 +48,38 @@ class Objective:
     model: Architecture
     loss: str
     kernel: str | None
+    tolerance: float  # the squared error within which a regressed row is right
 
     @classmethod
-    def of(cls, config: Config, model: Architecture, kernel: str | None) -> Self:
-        loss: str = config.train.loss
-        if config.intervention.stablemax:
-            loss = "stablemax"
-        elif loss == "cross_entropy" and config.train.precision == "float32_textbook":
-            loss = "textbook_cross_entropy"
-        return cls(model, loss, kernel if model.folds or first_block.serves(model) else None)
+    def of(cls, config: Config, kernel: str | None) -> Self:
+        model = architecture_of(config)
+        kernel = kernel if model.can_use_kernel else None
+        return cls(model, config.loss_name, kernel, config.train.tolerance)
 
     def score(self, weights: Weights, rows: Rows) -> Score:
         if self.kernel and self.model.folds:
             (score,) = self._native(*self._fold(weights, rows), rows, differentiate=False)
             return Score(*score)
-        return _sum_over_blocks(lambda block: Score(*self._plain(weights, block)), rows)
+        return _sum_over_blocks(lambda block, _: Score(*self._plain(weights, block)), rows)
 
-    def score_and_gradient(self, weights: Weights, rows: Rows) -> tuple[Score, Weights]:
+    def score_and_gradient(
+        self, weights: Weights, rows: Rows, dropout_key: Array | None = None
+    ) -> tuple[Score, Weights]:
         if self.kernel and self.model.folds:
             fold, pull_back, index = jax.vjp(lambda w: self._fold(w, rows), weights, has_aux=True)
             score, *gradients = self._native(fold, index, rows, differentiate=True)
             return Score(*score), pull_back(Fold(*gradients))[0]
-        differentiate = jax.value_and_grad(self._plain, has_aux=True)
-        totals, gradient = _sum_over_blocks(lambda block: differentiate(weights, block), rows)
+
+        def differentiate(block: Rows, number: Any) -> Any:
+            key = None if dropout_key is None else jax.random.fold_in(dropout_key, number)
+            return jax.value_and_grad(self._plain, has_aux=True)(weights, block, key)
+
+        totals, gradient = _sum_over_blocks(differentiate, rows)
         return Score(*totals), gradient
 
     def _fold(self, weights: Weights, rows: Rows) -> tuple[Fold, Array]:
-        fold = transformer.fold if self.model.kind == "transformer" else mlp.fold
-        return fold(self.model, weights, rows.operands)
+        assert self.model.entry.fold
+        return self.model.entry.fold(Pass(self.model, weights), rows.operands)
 
     def _native(self, fold: Fold, index: Array, rows: Rows, *, differentiate: bool) -> list[Array]:
         assert self.kernel
@@ -82,32 +92,37 @@ class Objective:
             differentiate=differentiate,
         )
 
-    def _plain(self, weights: Weights, rows: Rows) -> tuple[Array, Array]:
+    def _plain(self, weights: Weights, rows: Rows, key: Array | None = None) -> tuple[Array, Array]:
         if self.model.folds:
-            logits = fold_outputs(*self._fold(weights, rows), self.model.activation)
-        elif self.kernel:
-            apply = partial(native_outputs, self.kernel)
-            features = transformer.features(self.model, weights, rows.operands, apply)
-            logits = product(features, weights["unembed"])
+            outputs = fold_outputs(*self._fold(weights, rows), self.model.activation)
         else:
-            logits = forward.logits(self.model, weights, rows.operands)
-        right = rows.labels[:, None] == jnp.arange(logits.shape[1])
-        correct = (margins(logits, right) < 0).all(axis=1) & (rows.shares > 0)
-        return LOSSES[self.loss](logits, right) @ rows.shares, correct.sum(dtype=logits.dtype)
+            apply = partial(native_outputs, self.kernel) if self.kernel else None
+            outputs = Pass(self.model, weights, key, apply).logits(rows.operands)
+        outputs = outputs.reshape(-1, outputs.shape[-1])  # a row per target
+        if self.model.signature.regression:
+            losses = LOSSES[self.loss](outputs, rows.labels)
+            is_right = losses < self.tolerance
+        else:
+            right = rows.labels.reshape(-1, 1) == jnp.arange(outputs.shape[1])
+            losses = LOSSES[self.loss](outputs, right)
+            is_right = (margins(outputs, right) < 0).all(axis=1)
+        counted = rows.shares.reshape(len(rows.labels), -1) > 0
+        correct = (is_right.reshape(counted.shape) | ~counted).all(axis=1) & counted.any(axis=1)
+        return losses @ rows.shares.ravel(), correct.sum(dtype=outputs.dtype)
 
 
-def _sum_over_blocks(function: Callable[[Rows], Sums], rows: Rows) -> Sums:
-    """function(rows), a block at a time, so that activations take bounded memory."""
+def _sum_over_blocks(function: Callable[[Rows, Any], Sums], rows: Rows) -> Sums:
+    """function(block, its number) over blocks of rows, so that activations take bounded memory."""
     count = math.ceil(len(rows.labels) / BLOCK_ROWS)
     if count == 1:
-        return function(rows)
+        return function(rows, 0)
 
     def in_blocks(column: Array) -> Array:
         padding = [(0, -len(column) % count)] + [(0, 0)] * (column.ndim - 1)
         return jnp.pad(column, padding).reshape(count, -1, *column.shape[1:])
 
-    def add_block(total: Sums, block: Rows) -> tuple[Sums, None]:
-        return jax.tree.map(jnp.add, total, function(block)), None
+    def add_block(total: Sums, numbered: tuple[Rows, Array]) -> tuple[Sums, None]:
+        return jax.tree.map(jnp.add, total, function(*numbered)), None
 
-    zeros: Sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, rows))
-    return jax.lax.scan(add_block, zeros, Rows(*map(in_blocks, rows)))[0]
+    zeros: Sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, rows, 0))
+    return jax.lax.scan(add_block, zeros, (Rows(*map(in_blocks, rows)), jnp.arange(count)))[0]

@@ -1,17 +1,19 @@
 """The two compiled functions of a run: take some steps, and measure."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from groklab.config.schema import Config
 from groklab.engine.jax_backend.objective import Objective, Rows
-from groklab.engine.jax_backend.update import Optimiser, Rates
+from groklab.engine.jax_backend.update import Optimiser
 from groklab.engine.schedule import PADDING
 from groklab.models.layers import Weights
+from groklab.optimisers.entry import Rates
 
 
 class State(NamedTuple):
@@ -23,6 +25,10 @@ class State(NamedTuple):
 class Program:
     objective: Objective
     optimiser: Optimiser
+
+    @classmethod
+    def of(cls, config: Config, kernel: str | None) -> Self:
+        return cls(Objective.of(config, kernel), Optimiser.of(config))
 
     def take_steps(
         self,
@@ -38,7 +44,9 @@ class Program:
         def step(i: Array, state: State) -> State:
             weights, moments = state
             rows = train if batches is None else _select(train, batches[i])
-            _, gradient = self.objective.score_and_gradient(weights, rows)
+            drops = self.objective.model.dropout
+            key = jax.random.fold_in(jax.random.key(rates["seed"]), first + i) if drops else None
+            _, gradient = self.objective.score_and_gradient(weights, rows, key)
             return State(*self.optimiser.update(rates, first + i, gradient, moments, weights))
 
         return jax.lax.fori_loop(0, count, step, state)  # type: ignore[no-any-return]
@@ -51,6 +59,19 @@ class Program:
         return jnp.stack([*train_score, *test_score, *norms])
 
 
+@dataclass(frozen=True)
+class Vectorised:
+    """A Program whose arguments have a leading axis of runs. All take `count` steps."""
+
+    program: Program
+
+    def take_steps(self, state: State, *arguments: Any) -> State:
+        return jax.vmap(self.program.take_steps, (0, 0, 0, 0, 0, None))(state, *arguments)
+
+    def measure(self, *arguments: Any) -> Array:
+        return jax.vmap(self.program.measure)(*arguments)
+
+
 def _select(rows: Rows, batch: Array) -> Rows:
-    present = (batch != PADDING).astype(rows.shares.dtype)
-    return Rows(rows.operands[batch], rows.labels[batch], present / present.sum())
+    counted = ((rows.shares[batch] > 0).T & (batch != PADDING)).T.astype(rows.shares.dtype)
+    return Rows(rows.operands[batch], rows.labels[batch], counted / counted.sum())

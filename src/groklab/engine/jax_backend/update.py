@@ -1,6 +1,5 @@
-"""PyTorch's optimisers, composed from optax, with the interventions that act on a step."""
+"""An optimiser's step, with its schedule and the interventions that act on it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,34 +9,42 @@ import numpy as np
 import optax
 from jax import Array
 
-from groklab.config.plugins import Code
-from groklab.config.schema import Config, rates_taken_by
+from groklab.config.entries import Scalar
+from groklab.config.schema import Config
 from groklab.engine.jax_backend.interventions import grokfast, held, orthogonal_gradient
 from groklab.models.layers import Weights
-
-Rates = Mapping[str, Any]
-"""An optimiser's numbers. They are arguments of the compiled program, so a sweep compiles once."""
+from groklab.models.registry import architecture_of
+from groklab.optimisers.entry import RATES, OptimiserEntry, Rates, roles_of
+from groklab.optimisers.rate import share_of_rate
+from groklab.optimisers.registry import optimiser_of
 
 
 def rates_of(config: Config, dtype: str) -> Rates:
-    changes = config.intervention
-    numbers = config.optimizer.model_dump(exclude={"name", "decay_biases", "plugin"}) | {
-        "later_decay": config.optimizer.weight_decay if changes.decay is None else changes.decay,
+    """A run's numbers. They are arguments of the compiled program, so a sweep compiles once."""
+    own, changes = config.optimizer, config.intervention
+    numbers = {name: getattr(own, name) or 0 for name in (*RATES, "warmup", "clip", "l1")} | {
+        "length": own.schedule_steps or 0,
+        "later_decay": own.weight_decay if changes.decay is None else changes.decay,
         "norm": changes.norm if isinstance(changes.norm, float) else 0,
         "gain": changes.grokfast,
         "alpha": changes.grokfast_alpha,
     }
     steps = {"decay_from": np.int32(changes.decay_from), "norm_from": np.int32(changes.norm_from)}
-    return jax.device_put({k: np.asarray(v, dtype) for k, v in numbers.items()} | steps)  # type: ignore[no-any-return]
+    whole = steps | {"seed": np.uint32(config.seed)}
+    return jax.device_put({k: np.asarray(v, dtype) for k, v in numbers.items()} | whole)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class Optimiser:
     """What decides the shape of the compiled step."""
 
-    name: str
-    plugin: Code | None
+    entry: OptimiserEntry
+    options: tuple[tuple[str, Scalar], ...]
+    outer: frozenset[str]  # the embeddings and the readout
     decay_biases: bool
+    schedule: str
+    l1: bool
+    clip: bool
     grokfast: bool
     orthograd: bool
     holds_norm: bool
@@ -45,21 +52,32 @@ class Optimiser:
     @classmethod
     def of(cls, config: Config) -> Self:
         own, changes = config.optimizer, config.intervention
-        switches = changes.grokfast > 0, changes.orthograd, changes.norm is not None
-        return cls(own.name, own.plugin, own.decay_biases, *switches)
+        return cls(
+            optimiser_of(own),
+            tuple(own.options.items()),
+            architecture_of(config).outer_weights,
+            own.decay_biases,
+            own.schedule,
+            l1=own.l1 > 0,
+            clip=own.clip is not None,
+            grokfast=changes.grokfast > 0,
+            orthograd=changes.orthograd,
+            holds_norm=changes.norm is not None,
+        )
 
     def start(self, rates: Rates, weights: Weights) -> optax.OptState:
-        init = self._transform(rates, np.int32(0)).init
-        if self.plugin:
+        init = self._transform(rates, np.int32(0), weights).init
+        if self.entry.plugin or not self.entry.starts_at_zero:
             return init(weights)
-        # Ours all start at zero, which needs no compilation.
         return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), jax.eval_shape(init, weights))
 
     def update(
         self, rates: Rates, step: Array, gradient: Weights, state: optax.OptState, weights: Weights
     ) -> tuple[Weights, optax.OptState]:
         """From the weights at `step` to those at the next."""
-        updates, state = self._transform(rates, step).update(gradient, state, weights)
+        if self.l1:
+            gradient = {n: g + rates["l1"] * jnp.sign(weights[n]) for n, g in gradient.items()}
+        updates, state = self._transform(rates, step, weights).update(gradient, state, weights)
         moved = optax.apply_updates(weights, updates)
         if self.holds_norm:
             is_set = rates["norm"] > 0  # otherwise it stays at its value when the hold begins
@@ -67,30 +85,15 @@ class Optimiser:
             moved = held(moved, norm, step + is_set >= rates["norm_from"])
         return moved, state
 
-    def _transform(self, rates: Rates, step: Any) -> optax.GradientTransformation:
-        now = {
-            **rates,
-            "lr": rates["lr"] * jnp.where(step < rates["warmup"], step / rates["warmup"], 1),
-            "weight_decay": jnp.where(
-                step < rates["decay_from"], rates["weight_decay"], rates["later_decay"]
-            ),
-        }
-        filters = [orthogonal_gradient()] * self.orthograd
+    def _transform(self, rates: Rates, step: Any, weights: Weights) -> optax.GradientTransformation:
+        share = share_of_rate(jnp, self.schedule, step, rates["warmup"], rates["length"])
+        decay = jnp.where(step < rates["decay_from"], rates["weight_decay"], rates["later_decay"])
+        now = {**rates, **dict(self.options), "lr": rates["lr"] * share, "weight_decay": decay}
+        filters = [optax.clip_by_global_norm(rates["clip"])] * self.clip
+        filters += [orthogonal_gradient()] * self.orthograd
         filters += [grokfast(rates["gain"], rates["alpha"], step)] * self.grokfast
-        if self.plugin:
-            taken = {name: now[name] for name in rates_taken_by(self.plugin.function)}
-            return optax.chain(*filters, self.plugin.function(**taken))
-        return optax.chain(*filters, *self._stages(now), optax.scale(-now["lr"]))
-
-    def _stages(self, rates: Rates) -> list[optax.GradientTransformation]:
-        def decayed(weights: Weights) -> dict[str, bool]:
-            return {name: self.decay_biases or array.ndim > 1 for name, array in weights.items()}
-
-        decay = optax.add_decayed_weights(rates["weight_decay"], mask=decayed)
-        adam = optax.scale_by_adam(rates["beta1"], rates["beta2"], rates["eps"])
-        return {
-            "adamw": [adam, decay],
-            "adam_l2": [decay, adam],
-            "sgd": [decay],
-            "sgd_momentum": [decay, optax.trace(rates["momentum"])],
-        }[self.name]
+        assert self.entry.optax
+        own = self.entry.optax(now, roles_of(weights, self.outer, self.decay_biases))
+        if not (hasattr(own, "init") and hasattr(own, "update")):
+            raise TypeError(f"it must return an optax transformation, not {type(own).__name__}")
+        return optax.chain(*filters, own)

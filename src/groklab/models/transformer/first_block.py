@@ -17,12 +17,6 @@ from groklab.models.layers import Weights, bias_of, dense, inverse_deviation, la
 
 ApplyFold = Callable[[Fold, Array, str], Array]
 
-MAX_POSITIONS = 3  # in a deep model, the terms per row grow as the square of this
-
-
-def serves(model: Architecture) -> bool:
-    return model.kind == "transformer" and (model.layers == 1 or model.positions <= MAX_POSITIONS)
-
 
 class FirstBlock:
     def __init__(self, model: Architecture, weights: Weights, apply: ApplyFold) -> None:

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from groklab.models.architecture import Architecture
 from groklab.models.fold import Fold, position_index
-from groklab.models.layers import ACTIVATIONS, Weights, bias_of, dense, layer_norm, product
-from groklab.models.transformer.first_block import ApplyFold, FirstBlock
+from groklab.models.forward_pass import Pass
+from groklab.models.layers import bias_of, dense, layer_norm, product
+from groklab.models.transformer.first_block import FirstBlock
 
 
-def _attend(model: Architecture, weights: Weights, block: str, queries: int, x: Array) -> Array:
+def _attend(net: Pass, block: str, queries: int, x: Array) -> Array:
     """Attention from the last `queries` positions of x, which is [position, row, d_model]."""
-    length, rows, _ = x.shape
+    model, weights, (length, rows, _) = net.model, net.weights, x.shape
     head_size = model.d_model // model.heads
 
     def project(name: str, source: Array) -> Array:
@@ -25,24 +25,22 @@ def _attend(model: Architecture, weights: Weights, block: str, queries: int, x: 
     # Sequences are a few tokens long, where broadcasting beats thousands of tiny matrix products.
     scores = (query[:, None] * key).sum(axis=-1) * head_size**-0.5
     visible = jnp.tri(length, dtype=bool)[-queries:, :, None, None]
-    attention = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=1)
+    attention = net.drop(jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=1))
     mixed = (attention[..., None] * value).sum(axis=1)
     return product(mixed.reshape(queries, rows, model.d_model), weights[f"{block}.output"])
 
 
-def _feed_forward(model: Architecture, weights: Weights, block: str, x: Array) -> Array:
-    hidden = ACTIVATIONS[model.activation](dense(weights, f"{block}.up", x))
-    return dense(weights, f"{block}.down", hidden)
+def _feed_forward(net: Pass, block: str, x: Array) -> Array:
+    return net.dense(f"{block}.down", net.activate(net.dense(f"{block}.up", x)))
 
 
-def features(
-    model: Architecture, weights: Weights, operands: Array, apply: ApplyFold | None = None
-) -> Array:
-    """With `apply`, which evaluates a fold, the first block is folded."""
+def features(net: Pass, operands: Array) -> Array:
+    """Dropout falls where torch.nn.TransformerEncoderLayer has it."""
+    model, weights, apply = net.model, net.weights, net.apply_fold
 
     def residual(x: Array, norm: str, branch: Callable[[Array], Array]) -> Array:
         update = branch(layer_norm(weights, norm, x) if model.norm == "pre" else x)
-        x = x[-len(update) :] + update
+        x = x[-len(update) :] + net.drop(update)
         return layer_norm(weights, norm, x) if model.norm == "post" else x
 
     if apply:
@@ -53,21 +51,22 @@ def features(
     for layer in range(bool(apply), model.layers):
         block = f"block{layer}"
         queries = 1 if layer == model.layers - 1 else len(x)  # only the last position is read
-        x = residual(x, f"{block}.attention_norm", partial(_attend, model, weights, block, queries))
-        x = residual(x, f"{block}.mlp_norm", partial(_feed_forward, model, weights, block))
+        x = residual(x, f"{block}.attention_norm", partial(_attend, net, block, queries))
+        x = residual(x, f"{block}.mlp_norm", partial(_feed_forward, net, block))
     return layer_norm(weights, "final_norm", x[-1]) if model.norm == "pre" else x[-1]
 
 
-def logits(model: Architecture, weights: Weights, operands: Array) -> Array:
-    return features(model, weights, operands) @ weights["unembed"]
+def logits(net: Pass, operands: Array) -> Array:
+    return product(features(net, operands), net.weights["unembed"])
 
 
-def fold(model: Architecture, weights: Weights, operands: Array) -> tuple[Fold, Array]:
+def fold(net: Pass, operands: Array) -> tuple[Fold, Array]:
     """One block without norm. Its only query is "=", so a score depends on one token alone.
 
     The table has a row per (head, position, token). Attention weights add up to 1, so measuring
     every input from "=" moves that token's own term into the bias.
     """
+    model, weights = net.model, net.weights
     heads, d = model.heads, model.d_model
     query, key, value, output = (
         weights[f"block0.{n}"] for n in ("query", "key", "value", "output")

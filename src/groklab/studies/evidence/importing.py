@@ -12,7 +12,8 @@ from groklab.config.keys import EXTRA
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import ImportedConfig
 from groklab.runs.imported import imported_run
-from groklab.runs.run import Run
+from groklab.runs.outcome import milestones_of
+from groklab.runs.run import Run, columns_of
 from groklab.studies.evidence.ledger import Ledger, trace_hash
 from groklab.studies.evidence.running import registering_locks
 from groklab.studies.protocol.folder import Folder
@@ -22,14 +23,14 @@ log = logging.getLogger(__name__)
 
 def pending(folder: Folder) -> list[ImportedConfig]:
     """The imported runs that are missing, and that the locks allow now."""
-    locks, entered = registering_locks(folder), Ledger.read(folder.ledger_path).traces
+    locks, entered = registering_locks(folder), folder.ledger().traces
     return [
         config
         for config in folder.protocol.configs()
         if isinstance(config, ImportedConfig)
         and locks.get(config.id, "exploratory")
         and config.id not in entered
-        and not folder.store._has_finished(config.id)
+        and not folder.store.has_finished(config.id)
     ]
 
 
@@ -56,19 +57,21 @@ def place_of(folder: Folder, given: Mapping[str, Any]) -> ImportedConfig:
     return matches[0]
 
 
-def refuse_if_taken(folder: Folder, place: ImportedConfig, run: Run | None = None) -> None:
+def refuse_if_taken(
+    folder: Folder, ledger: Ledger, place: ImportedConfig, run: Run | None = None
+) -> None:
     """Replacing a run would let a result be tried until it pleased. The same trace is harmless."""
-    entered = Ledger.read(folder.ledger_path).traces.get(place.id)
-    if not entered and folder.store._has_finished(place.id):
+    entered = ledger.traces.get(place.id)
+    if not entered and folder.store.has_finished(place.id):
         entered = trace_hash(folder.store.get(place.id))
     if entered and (run is None or entered != trace_hash(run)):
-        path = folder.store._run_path(place.id)
+        path = folder.store.run_path(place.id)
         raise GroklabError(f"That run was already entered as {path}, and a study's runs are final.")
 
 
 def _refuse_if_cut_short(place: ImportedConfig, run: Run) -> None:
     """It would count as censored, although it never had its chance."""
-    budget, steps = place.settings.get("train.steps", 0), run._columns["step"]
+    budget, steps = place.settings.get("train.steps", 0), columns_of(run)["step"]
     widest_gap = np.diff(steps).max(initial=0)
     if run.status in ("memorised", "underfit") and run.steps + widest_gap < budget:
         raise InputError(
@@ -82,10 +85,10 @@ def _within_budget(place: ImportedConfig, run: Run) -> Run:
     budget = place.settings.get("train.steps")
     if budget is None or run.steps <= budget or run.status == "crashed":
         return run
-    end = bisect_right(run._columns["step"], budget)
-    trace = {key: column[:end] for key, column in run._columns.items()}
-    if not np.isfinite(trace["test_acc"]).any():
-        raise InputError(f"The run has no test accuracy within the planned train.steps={budget}.")
+    end = bisect_right(columns_of(run)["step"], budget)
+    trace = {key: values[:end] for key, values in columns_of(run).items()}
+    if not np.isfinite(trace.get(column := milestones_of(place.settings)["gen"].column, ())).any():
+        raise InputError(f"The run has no {column} within the planned train.steps={budget}.")
     note = f"Left out the steps after the planned train.steps={budget}, up to {run.steps:,}."
     log.warning("%s", note)
     provenance = run.provenance | {"notes": [*run.provenance.get("notes", ()), note]}
@@ -103,13 +106,13 @@ def enter(folder: Folder, arrivals: Sequence[tuple[ImportedConfig, Run]]) -> lis
         _refuse_if_cut_short(place, run)
     arrivals = [(place, _within_budget(place, run)) for place, run in arrivals]
     locks, stored = registering_locks(folder), []
-    with Ledger.editing(folder.ledger_path) as ledger:
+    with folder.ledger().appending() as ledger:
         for place, run in arrivals:
-            refuse_if_taken(folder, place, run)
+            refuse_if_taken(folder, ledger, place, run)
         for place, run in arrivals:
-            stored.append(folder.store._save(replace(run, id=place.id, lock=locks.get(place.id))))
+            stored.append(folder.store.save(replace(run, id=place.id, lock=locks.get(place.id))))
             if run.status != "crashed":
-                ledger.traces[place.id] = hash = trace_hash(run)
+                ledger.enter(place.id, hash := trace_hash(run))
                 if list(ledger.traces.values()).count(hash) > 1:
                     log.warning("Run %s has the same trace as another of the study.", place.id)
     return stored

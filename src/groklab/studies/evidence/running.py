@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Iterable, Mapping
 
-from groklab.config.keys import to_config
 from groklab.config.presets import PRESETS
 from groklab.config.schema import Config
-from groklab.errors import GroklabError
+from groklab.errors import GroklabError, InputError
+from groklab.grids.imported import RecordedConfig
+from groklab.grids.resolving import to_config
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
-from groklab.studies.evidence.ledger import Ledger, trace_hash
+from groklab.studies.evidence.ledger import trace_hash
 from groklab.studies.locks.chain import draw_lock, freeze_lock, protocol_lock
+from groklab.studies.locks.witnesses import changed_plugins
 from groklab.studies.protocol.folder import Folder
 from groklab.sweeps.planning import expected_seconds
-from groklab.sweeps.pools import Hardware
+from groklab.sweeps.pools import Hardware, run_checks
 from groklab.sweeps.progress import Observer, Progress
 from groklab.sweeps.runner import train_missing
 
@@ -35,7 +37,7 @@ def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> 
         lock_path = folder.lock_paths()[-1 if held_out else 0]
         cause = "under another lock" if run.lock else "outside `groklab study run`"
         raise GroklabError(
-            f"{folder.store._run_path(run.id)} was trained {cause}, "
+            f"{folder.store.run_path(run.id)} was trained {cause}, "
             f"so it does not record the hash of {lock_path}. If the lock is the original, "
             "move that run away and `groklab study run` trains it again."
         )
@@ -43,27 +45,26 @@ def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> 
 
 def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     locks = registering_locks(folder)
-    configs = [
-        config
-        for config in folder.protocol.configs()
-        if isinstance(config, Config) and locks.get(config.id, "exploratory")
-    ]
-    stored = {config.id: folder.store._finished(config.id) for config in configs}
+    allowed = [c for c in folder.protocol.configs() if locks.get(c.id, "exploratory")]
+    for config in allowed:
+        if isinstance(config, RecordedConfig):
+            raise InputError(f"{folder.protocol_path}: {config.lacking}")
+    for sentence in changed_plugins(folder.protocol, protocol_lock(folder)):
+        raise GroklabError(sentence)
+    configs = [config for config in allowed if isinstance(config, Config)]
+    stored = {config.id: folder.store.finished(config.id) for config in configs}
     for run in filter(None, stored.values()):
         check_lock_of(run, folder, locks)
-    with Ledger.editing(folder.ledger_path) as ledger:
-        for id in (id for id, run in stored.items() if run is None):
-            ledger.traces.pop(id, None)  # another machine may retrain it to another trace
-    entered = set(ledger.traces)
+    ledger = folder.ledger()
+    # A run that has gone missing is trained again, and the ledger shows if its trace differs.
+    entered = {id for id in ledger.traces if stored.get(id)}
 
     def enter(runs: Iterable[Run | None]) -> int:
-        new = {
-            r.id: trace_hash(r) for r in runs if r and r.status != "crashed" and r.id not in entered
-        }
-        if new:
-            with Ledger.editing(folder.ledger_path) as current:
-                current.traces = new | current.traces
-            entered.update(new)
+        new = [run for run in runs if run and run.status != "crashed" and run.id not in entered]
+        for run in new:
+            with ledger.appending():
+                ledger.enter(run.id, trace_hash(run))
+            entered.add(run.id)
         return len(new)
 
     def observe(progress: Progress) -> None:
@@ -76,10 +77,9 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     if late := enter(runs):
         log.warning("%s lacked %d stored run(s), and now lists them.", ledger.path, late)
     if folder.protocol.checks and not ledger.checks:
-        from groklab.engine.checks import run_checks  # imports JAX
-
-        config = to_config(PRESETS[folder.protocol.checks.preset.lower()].settings)
-        checks = [check.to_dict() for check in run_checks(config)]
-        with Ledger.editing(folder.ledger_path) as ledger:
-            ledger.checks = checks
+        checks = run_checks(to_config(PRESETS[folder.protocol.checks.preset.lower()].settings))
+        with ledger.appending():
+            ledger.enter_checks(checks)
+    with ledger.appending():
+        ledger.restart_if_lost()
     return runs

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from groklab.config.keys import flatten
 from groklab.errors import Refusal
 from groklab.grids.imported import Planned
 from groklab.runs.run import Run
@@ -15,8 +14,8 @@ from groklab.studies.protocol.schema import Protocol
 from groklab.theories.fitting.cases import cases_of
 from groklab.theories.fitting.likelihood import Fit, price_of
 from groklab.theories.fitting.reading import read_cases, terms_of
-from groklab.theories.inputs import Inputs
-from groklab.theories.registry import THEORIES, code_hash_of
+from groklab.theories.inputs import inputs_of
+from groklab.theories.registry import THEORIES, code_hash_of, witness_of
 from groklab.theories.scoring.noise import Noise
 from groklab.theories.scoring.scores import (
     Answer,
@@ -38,15 +37,17 @@ _SHOWN = ("predicted", "refused", "t_gen", "steps", "diverged", "chances")
 def as_frozen(entry: Document) -> Theory | None:
     """The theory of a freeze's entry, if its code is here and has not changed."""
     theory = THEORIES.get(entry["theory"].lower())
-    return theory if theory and entry.get("code_sha256") in (None, code_hash_of(theory)) else None
+    if not theory or entry.get("code_sha256") not in (None, code_hash_of(theory)):
+        return None
+    return theory if "witness" not in entry or entry["witness"] == witness_of(theory) else None
 
 
 def committed_answers(theory: Theory, fit: Fit, configs: Sequence[Planned]) -> Document:
     """A number per held-out run, or None for a refusal. Other tiers are frozen as procedures."""
 
     def answer(config: Planned) -> tuple[float | None, list[float] | None]:
-        settings = flatten(config.resolved())
-        inputs = Inputs._of(settings)
+        settings = config.settings
+        inputs = inputs_of(settings)
         try:
             terms = terms_of(theory, inputs)
             chances = chances_of(theory, fit, terms, inputs, settings.get("train.steps", 1))

@@ -5,10 +5,11 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from groklab.config.keys import flatten, to_config
 from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError, Refusal
+from groklab.grids.resolving import to_config
+from groklab.models.registry import has_attention
 from groklab.studies.documents import Document, differences
 from groklab.studies.held_out.answers import as_frozen, committed_answers
 from groklab.studies.held_out.sampling import generator_fingerprint, sample_settings
@@ -27,7 +28,7 @@ from groklab.tasks.generator import new_families
 from groklab.tasks.relabelling import KnownFamilies
 from groklab.theories.fitting.likelihood import Fit, price_of
 from groklab.theories.fitting.pilots import planned_pilot
-from groklab.theories.inputs import Inputs
+from groklab.theories.inputs import inputs_of
 from groklab.theories.theory import Theory
 
 RUNS_PER_SHAPE = 2
@@ -67,7 +68,7 @@ def _held_out(folder: Folder, plan: Draw, freeze: Document) -> tuple[list[Config
             c for c, step in zip(family, steps, strict=True) if not step or step > plan.quick_steps
         ]
         quick = len(runs + family) - len(slow + late)
-        others = sum(config.model.kind != "transformer" for config in runs + family)
+        others = sum(not has_attention(config.model.kind) for config in runs + family)
         if (
             quick <= plan.max_quick_share * total
             and others <= (1 - plan.min_transformer_share) * total
@@ -84,7 +85,7 @@ def _pilots(entry: Document, runs: Iterable[Config]) -> Iterator[Config]:
     assert price
     for config in runs:
         with suppress(Refusal):
-            yield planned_pilot(theory, Inputs._of(flatten(config.resolved())), price)
+            yield planned_pilot(theory, inputs_of(config.settings), price)
 
 
 def _draw(folder: Folder, plan: Draw, freeze: Document) -> Document:
@@ -96,7 +97,7 @@ def _draw(folder: Folder, plan: Draw, freeze: Document) -> Document:
     groups = {"all": runs, "slow": slow, "pilots": [p for e in planners for p in _pilots(e, runs)]}
     ordered = sorted(runs, key=lambda config: config.id)
     return {
-        "runs": {name: [flatten(c.resolved()) for c in group] for name, group in groups.items()},
+        "runs": {name: [c.settings for c in group] for name, group in groups.items()},
         "held_out": [config.id for config in ordered],
         "theories": {
             entry["theory"]: committed_answers(_theory_of(entry), Fit(**entry["fit"]), ordered)

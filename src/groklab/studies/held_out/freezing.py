@@ -18,7 +18,7 @@ from groklab.studies.protocol.folder import Folder, earlier_studies
 from groklab.theories.fitting.cases import cases_of
 from groklab.theories.fitting.domain import fitted_domain
 from groklab.theories.fitting.likelihood import Fit
-from groklab.theories.registry import THEORIES, code_hash_of, find_theory
+from groklab.theories.registry import THEORIES, code_hash_of, find_theory, witness_of
 from groklab.theories.scoring.validation import leaderboard, measured_noise
 
 
@@ -62,6 +62,8 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         rival = find_theory(entry["theory"])
         entry |= committed_answers(rival, Fit(**entry["fit"]), configs)
         entry["code_sha256"] = code_hash_of(rival)
+        if witness := witness_of(rival):
+            entry["witness"] = witness
     content = {
         "protocol_lock": first_lock["hash"],
         "theory": theory.name,

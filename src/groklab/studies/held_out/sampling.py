@@ -13,6 +13,7 @@ from groklab.config.keys import Settings
 from groklab.config.presets import PRESETS
 from groklab.config.randomness import Stream, random_state
 from groklab.files import digest
+from groklab.models.registry import has_attention
 from groklab.tasks.generator import Generated, new_families, pick
 from groklab.tasks.relabelling import KnownFamilies
 
@@ -61,7 +62,7 @@ def sample_settings(random: RandomState, family: Generated, repeats: int) -> Ite
             "task.train_fraction": pick(random, (0.5, 0.6, 0.7, 0.8, 0.9), (2, 4, 5, 5, 2)),
             **pick(random, *zip(*_MODELS, strict=True)),
         }
-        clocks = CLOCKS_OF_BUDGET[shape.get("model.kind") == "transformer"]
+        clocks = CLOCKS_OF_BUDGET[has_attention(shape.get("model.kind"))]
         for _ in range(repeats):
             lr, decay = pick(random, list(_RATES), list(_RATES.values()))
             yield shape | {

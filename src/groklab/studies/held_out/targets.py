@@ -1,8 +1,8 @@
 """What a lock checks in a study that tests a theory."""
 
-from groklab.config.keys import flatten
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import Planned
+from groklab.models.registry import has_attention
 from groklab.studies.hypotheses.statistics import OfTheory, Score
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.locks.overlap import refuse_overlap
@@ -36,8 +36,8 @@ def check_prediction_plan(folder: Folder) -> None:
             continue
         if find_theory(statistic.theory or main).tier != "config":
             continue
-        covered = (flatten(c.resolved()) for c in covered_configs(protocol, hypothesis))
-        attention = [settings.get("model.kind") == "transformer" for settings in covered]
+        covered = (c.settings for c in covered_configs(protocol, hypothesis))
+        attention = [has_attention(settings.get("model.kind")) for settings in covered]
         if draw := protocol.prediction.draw:  # the mix with the highest ceiling that it allows
             runs = draw.families * draw.runs_per_family
             attention = [i < draw.min_transformer_share * runs for i in range(runs)]

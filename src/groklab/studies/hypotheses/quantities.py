@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from groklab.config.keys import KEYS, OPTIONS, KeyNames, Settings
-from groklab.runs.run import Run
+from groklab.config.keys import KEYS, OPTIONS, PossibleNames, Settings
+from groklab.runs.run import Run, columns_of
 from groklab.runs.trace import logged
 from groklab.theories.scoring.scores import Answer
 
@@ -21,14 +21,14 @@ _DECAY = "optimizer.weight_decay"
 
 def _decay_rate(run: Run) -> float:
     """How fast the log of the norm would fall if weight decay were all that moved it."""
-    return float(run._settings.get("optimizer.lr", 0) * run._settings.get(_DECAY, 0))
+    return float(run.settings.get("optimizer.lr", 0) * run.settings.get(_DECAY, 0))
 
 
 def _window(run: Run, start: int | None) -> tuple[np.ndarray, np.ndarray] | None:
     """The steps and log norms from `start` to t_gen, if there is such a stretch under decay."""
     if start is None or run.t_gen is None or start >= run.t_gen or not _decay_rate(run):
         return None
-    steps, norms = logged(run._columns, "weight_norm")
+    steps, norms = logged(columns_of(run), "weight_norm")
     inside = (steps >= start) & (steps <= run.t_gen)
     return (steps[inside], np.log(norms[inside])) if inside.sum() > 1 else None
 
@@ -59,16 +59,19 @@ def _generalised(run: Run) -> float:
 
 
 def _final(key: str, run: Run) -> float:
-    values = logged(run._columns, key)[1]
+    values = logged(columns_of(run), key)[1]
     return float(values[-1]) if len(values) else math.nan
 
 
 _MILESTONES = ("t_mem", "t_gen", "t_peak", "w_0", "w_mem", "w_peak", "w_gen", "w_final", "steps")
 _DERIVED: dict[str, Callable[[Run], float]] = {
     "generalised": _generalised,
-    "best_test_acc": lambda run: max(logged(run._columns, "test_acc")[1], default=math.nan),
+    "best_test_acc": lambda run: max(logged(columns_of(run), "test_acc")[1], default=math.nan),
     "final_test_acc": partial(_final, "test_acc"),
     "final_train_acc": partial(_final, "train_acc"),
+    "best_test_loss": lambda run: min(logged(columns_of(run), "test_loss")[1], default=math.nan),
+    "final_test_loss": partial(_final, "test_loss"),
+    "final_train_loss": partial(_final, "train_loss"),
     "decay_ratio_from_mem": partial(decay_ratio, "t_mem"),
     "decay_ratio_from_peak": partial(decay_ratio, "t_peak"),
     "budget_ratio_from_mem": partial(budget_ratio, "t_mem"),
@@ -76,7 +79,7 @@ _DERIVED: dict[str, Callable[[Run], float]] = {
 }
 _PREDICTED = {"t_predicted": "predicted", "error": "error", "refused": "refused"}
 MEASURED = (*_MILESTONES, *_DERIVED, *_PREDICTED)
-QUANTITIES = KeyNames((*MEASURED, *KEYS))
+QUANTITIES = PossibleNames((*MEASURED, *KEYS))
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Quantities:
     answers: Answers = field(default_factory=dict)  # if the run is held out
 
     def __call__(self, name: str) -> Any:
+        value: Any
         if name in _DERIVED:
             value = self.run and _DERIVED[name](self.run)
         elif name in _PREDICTED:
@@ -98,4 +102,5 @@ class Quantities:
             # A norm that is not held counts as 0, and a decay that is not changed as itself.
             off = {"intervention.norm": 0, "intervention.decay": self.settings.get(_DECAY)}
             value = (OPTIONS | off | self.settings).get(name)
+            value = value.lower() if isinstance(value, str) else value  # as formulas are
         return math.nan if value is None else value

@@ -7,23 +7,21 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from groklab.analysis import pairing
-from groklab.config.keys import KEYS, SEED_KEYS, KeyNames
+from groklab.config.keys import KEYS, SEED_KEYS, PossibleNames
 from groklab.errors import InputError
 from groklab.files import digest
+from groklab.plugins.calling import blamed_on
 from groklab.studies.hypotheses.formulas import compile_formula
 from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
 from groklab.theories.scoring.noise import within_cells
 from groklab.theories.scoring.scores import FORMS
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 CustomFunction = Callable[..., float | Mapping[str, float]]
 _CUSTOM: dict[str, CustomFunction] = {}
@@ -190,7 +188,7 @@ class Paired(TomlTable):
 
     @model_validator(mode="after")
     def _arms_are_chosen_by_config(self) -> Self:
-        compile_formula(self.treated, KeyNames(KEYS))
+        compile_formula(self.treated, PossibleNames(KEYS))
         return self
 
     def describe(self) -> str:
@@ -289,14 +287,15 @@ class Custom(TomlTable):
     def function(self) -> CustomFunction:
         if not self.available:
             raise InputError(
-                f"The statistic {self.name!r} is not registered. In Python, call "
-                f"groklab.register_statistic({self.name!r}, function), then use groklab.Study."
+                f"The statistic {self.name!r} is not registered. Call groklab.register_statistic"
+                f"({self.name!r}, function) in a script, or in a file given as --plugin FILE."
             )
         return _CUSTOM[self.name]
 
     def source_hash(self) -> str | None:
+        function = self.function()
         try:
-            return digest(inspect.getsource(self.function()))
+            return digest(inspect.getsource(getattr(function, "func", function)))  # of a partial
         except (OSError, TypeError):  # typed at a prompt, or not a plain function
             return None
 
@@ -304,14 +303,19 @@ class Custom(TomlTable):
         return f"{self.name} of {', '.join(self.columns.values())}"
 
     def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        per_run = {name: values_of(formula, runs) for name, formula in self.columns.items()}
+        defined = np.array(~np.isnan(list(per_run.values())).any(axis=0))
+        figures = self.figures_of(per_run) if defined.any() else {"value": math.nan}
+        return Measurement(figures, defined, per_run)
+
+    def figures_of(self, columns: Mapping[str, NDArray[np.float64]]) -> dict[str, float]:
         import pandas as pd
 
-        per_run = {name: values_of(formula, runs) for name, formula in self.columns.items()}
-        table: pd.DataFrame = pd.DataFrame(per_run)
-        defined = table.notna().all(axis=1).to_numpy()
-        found = self.function()(table[defined], **self.options) if defined.any() else math.nan
-        figures = found if isinstance(found, Mapping) else {"value": found}
-        return Measurement({name: float(v) for name, v in figures.items()}, defined, per_run)
+        function = self.function()
+        with blamed_on(f"The statistic {self.name}"):
+            found = function(pd.DataFrame(dict(columns)).dropna(), **self.options)
+            figures = found if isinstance(found, Mapping) else {"value": found}
+            return {name: float(value) for name, value in figures.items()}
 
 
 Statistic = Annotated[

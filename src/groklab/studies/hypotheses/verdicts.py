@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-from groklab.config.keys import flatten
 from groklab.grids.imported import Planned
 from groklab.runs.run import IMPORTED, Run
 from groklab.runs.trace import finite_or_none
@@ -20,7 +19,7 @@ def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Planned]
     ordered = sorted(protocol.configs_of(hypothesis.runs), key=lambda config: config.id)
     if hypothesis.where is None:
         return ordered
-    chosen = values_of(hypothesis.where, [Quantities(flatten(c.resolved())) for c in ordered])
+    chosen = values_of(hypothesis.where, [Quantities(c.settings) for c in ordered])
     return [config for config, keep in zip(ordered, chosen, strict=True) if abs(keep) > 0]
 
 
@@ -32,11 +31,9 @@ def judge(
 ) -> Document:
     """`answers` holds the frozen theories' predictions, by run id."""
     configs = covered_configs(protocol, hypothesis)
-    runs = [
-        trained[config.id].with_thresholds(hypothesis.mem_threshold, hypothesis.gen_threshold)
-        for config in configs
-        if config.id in trained
-    ]
+    runs = [trained[config.id] for config in configs if config.id in trained]
+    if any(thresholds := (hypothesis.mem_threshold, hypothesis.gen_threshold)):
+        runs = [run.with_thresholds(*thresholds) for run in runs]
     statistic, rule = hypothesis.statistic, hypothesis.rule
     figure = (rule and rule.of) or (statistic.figures or ["value"])[0]
     figures: dict[str, float] = {}
@@ -48,7 +45,7 @@ def judge(
     awaited = protocol.pilot_ids() - trained.keys() if isinstance(statistic, OfTheory) else ()
     if runs:
         measured = statistic.measure(
-            [Quantities(run._settings, run, (answers or {}).get(run.id, {})) for run in runs]
+            [Quantities(run.settings, run, (answers or {}).get(run.id, {})) for run in runs]
         )
         figures = measured.figures
         figure = (rule and rule.of) or next(iter(figures))

@@ -14,6 +14,7 @@ from groklab.studies.held_out.targets import check_prediction_plan
 from groklab.studies.hypotheses.statistics import Custom
 from groklab.studies.locks.overlap import earlier_runs, overlap_rule, stores_to_search
 from groklab.studies.locks.rehearsal import rehearse
+from groklab.studies.locks.witnesses import plugin_witnesses, statistic_witnesses
 from groklab.studies.protocol.folder import Folder
 from groklab.studies.protocol.schema import Protocol
 
@@ -64,7 +65,17 @@ def lock_protocol(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         check_prediction_plan(folder)
     if protocol.prediction and protocol.prediction.draw:
         content["generator"] = generator_fingerprint()
-    return issue_lock(folder, "protocol", content | {"overlap_rule": overlap_rule(protocol)})
+    own = {
+        "statistic_witnesses": statistic_witnesses(protocol),
+        "plugin_witnesses": plugin_witnesses(protocol),
+        "recorded": protocol.recorded(),
+    }
+    content |= {key: value for key, value in own.items() if value}
+    lock = issue_lock(
+        folder, "protocol", content | {"overlap_rule": overlap_rule(protocol), "ledger": True}
+    )
+    folder.begin_ledger()
+    return lock
 
 
 def protocol_lock(folder: Folder) -> Document:
@@ -75,6 +86,15 @@ def protocol_lock(folder: Folder) -> Document:
         raise GroklabError(f"{path} does not exist. Run `groklab study lock {folder.path}` first.")
     lock = read_document(path)
     if changed := differences(lock.get("protocol"), registered):
+        if (
+            all(".ids" in at for at in changed)
+            and lock.get("recorded")
+            and (lock["recorded"].keys() == folder.protocol.recorded().keys())
+        ):
+            raise GroklabError(
+                f"The runs of {folder.protocol_path} are not those in {path}, at {changed[0]}: "
+                "a plug-in or a data file that they use has changed. Restore it."
+            )
         raise GroklabError(
             f"{folder.protocol_path} differs from {path} at {', '.join(changed[:5])}. Restore it. "
             "Additions need exploratory = true, and a change of plan goes under [[amendments]]."
@@ -121,12 +141,3 @@ def commitments(folder: Folder) -> Document | None:
         return freeze
     theories = [entry | draw["theories"].get(entry["theory"], {}) for entry in freeze["theories"]]
     return freeze | {"held_out": draw["held_out"], "theories": theories}
-
-
-def changed_statistics(folder: Folder) -> set[str]:
-    recorded = protocol_lock(folder)["statistics"]
-    return {
-        custom.name
-        for custom in custom_statistics(folder.protocol)
-        if custom.available and recorded.get(custom.name) not in (None, custom.source_hash())
-    }

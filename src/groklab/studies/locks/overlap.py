@@ -4,12 +4,11 @@ import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from groklab.config.keys import flatten
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import Planned
 from groklab.runs.identity import cell_identity, training_identity
 from groklab.runs.run import SHORT_ID
-from groklab.runs.store import Store
+from groklab.runs.store import WritableStore
 from groklab.studies.documents import Document
 from groklab.studies.protocol.folder import Folder
 from groklab.studies.protocol.schema import Protocol
@@ -31,30 +30,33 @@ def overlap_rule(protocol: Protocol) -> str:
     return OVERLAP_RULE
 
 
-def stores_to_search(folder: Folder, others: Iterable[str | Path]) -> list[Store]:
+def stores_to_search(folder: Folder, others: Iterable[str | Path]) -> list[WritableStore]:
     """A study's folder stands for its store."""
     stores = [
-        Store(path / "runs" if (path / "runs").is_dir() else path) for path in map(Path, others)
+        WritableStore(path / "runs" if (path / "runs").is_dir() else path)
+        for path in map(Path, others)
     ]
     for store in stores:
         if not store.path.is_dir():
             raise InputError(f"The store {store.path} does not exist.")
-        if not store._files():
+        if store.is_empty():
             log.warning("The store %s holds no runs.", store.path)
     return [folder.store, *stores]
 
 
-def earlier_runs(configs: Sequence[Planned], stores: Sequence[Store], role: str) -> list[Document]:
+def earlier_runs(
+    configs: Sequence[Planned], stores: Sequence[WritableStore], role: str
+) -> list[Document]:
     """Refuses if any of `configs` has been trained. Returns their cells' runs of other seeds."""
-    settings = [flatten(config.resolved()) for config in configs]
+    settings = [config.settings for config in configs]
     trained, cells = set(map(training_identity, settings)), set(map(cell_identity, settings))
     seen: dict[str, Document] = {}
     for store in stores:
         runs = [
-            r for r in store.runs() if r.status != "crashed" and cell_identity(r._settings) in cells
+            r for r in store.runs() if r.status != "crashed" and cell_identity(r.settings) in cells
         ]
-        found = [store._run_path(r.id) for r in runs if training_identity(r._settings) in trained]
-        half_trained = (store._checkpoint_path(config.id) for config in configs)
+        found = [store.run_path(r.id) for r in runs if training_identity(r.settings) in trained]
+        half_trained = (store.checkpoint_path(config.id) for config in configs)
         found += [path for path in half_trained if path.exists()]
         if found:
             raise GroklabError(
@@ -66,9 +68,9 @@ def earlier_runs(configs: Sequence[Planned], stores: Sequence[Store], role: str)
 
 
 def refuse_overlap(fitting: Iterable[Planned], held_out: Iterable[Planned]) -> None:
-    cells = {cell_identity(flatten(config.resolved())): config for config in fitting}
+    cells = {cell_identity(config.settings): config for config in fitting}
     for config in held_out:
-        if twin := cells.get(cell_identity(flatten(config.resolved()))):
+        if twin := cells.get(cell_identity(config.settings)):
             task = " ".join(f"task.{k}={v}" for k, v in config.resolved().get("task", {}).items())
             raise GroklabError(
                 f"Refusing: the held-out run {config.id[:SHORT_ID]} ({task}) overlaps the fitting "

@@ -6,9 +6,10 @@ from itertools import islice
 
 import numpy as np
 
-from groklab.config.keys import Settings, flatten
+from groklab.config.entries import NAME_KEYS
+from groklab.config.keys import KEYS, Settings
 from groklab.config.randomness import Stream, random_state
-from groklab.errors import InputError
+from groklab.errors import InputError, unknown
 from groklab.studies.held_out.sampling import sample_settings
 from groklab.studies.hypotheses.quantities import MEASURED, Quantities
 from groklab.studies.hypotheses.statistics import Custom, LineFit, values_of
@@ -30,13 +31,23 @@ def rehearse(protocol: Protocol) -> None:
     protocol = _with_stand_ins(protocol)
     for number, hypothesis in enumerate(protocol.hypotheses, 1):
         try:
-            planned = [flatten(c.resolved()) for c in covered_configs(protocol, hypothesis)]
+            _check_keys(protocol, hypothesis)
+            planned = [c.settings for c in covered_configs(protocol, hypothesis)]
             if not planned:
                 raise InputError(f"where = {hypothesis.where!r} is true of none of its runs.")
             _check_formulas(hypothesis, planned)
             _check_rule(hypothesis, len(planned))
         except InputError as error:
             raise InputError(f"hypotheses[{number}]: {error}") from None
+
+
+def _check_keys(protocol: Protocol, hypothesis: Hypothesis) -> None:
+    """A formula may name any key that a plug-in could have, so a typo shows only here."""
+    known = {*KEYS, *(key for c in protocol.configs_of(hypothesis.runs) for key in c.settings)}
+    formulas = f"{hypothesis.statistic.describe()} {hypothesis.where}"
+    for key in re.findall(rf"\b(?:{'|'.join(NAME_KEYS)})\.\w+", formulas.lower()):
+        if key not in known:
+            raise unknown("key", key, sorted(known))
 
 
 def _check_formulas(hypothesis: Hypothesis, planned: Sequence[Settings]) -> None:
@@ -55,7 +66,7 @@ def _check_formulas(hypothesis: Hypothesis, planned: Sequence[Settings]) -> None
         statistic.measure(runs)
     for key in asked - set(MEASURED) - {key for settings in planned for key in settings}:
         raise InputError(f"none of its runs has {key}.")
-    words = {value for settings in planned for value in settings.values()}
+    words = {str(value).lower() for settings in planned for value in settings.values()}
     for word in re.findall(r"""["']([^"']*)["']""", f"{statistic.describe()} {hypothesis.where}"):
         if word.lower() not in words:
             raise InputError(f"none of its runs has a setting of {word!r}.")

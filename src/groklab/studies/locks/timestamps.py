@@ -1,6 +1,8 @@
 """RFC 3161 timestamps: an authority's signed word on when a lock's hash existed."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from groklab.studies.documents import read_document
 
 TIMEOUT_SECONDS = 30
 MAX_REPLY_BYTES = 1_000_000
+_CERTIFICATES = 0xA0  # their tag in RFC 5652's SignedData
 
 
 def token_path(lock_path: Path) -> Path:
@@ -42,10 +45,34 @@ def _message(lock_path: Path) -> bytes:
     return str(read_document(lock_path)["hash"]).encode()
 
 
+def _elements(der: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each element of some DER, whole and as its content."""
+    while der:
+        start = 2 + (der[1] & 0x7F if der[1] > 0x7F else 0)
+        end = start + (int.from_bytes(der[2:start]) if der[1] > 0x7F else der[1])
+        yield der[:end], der[start:end]
+        der = der[end:]
+
+
+def _with_sorted_certificates(reply: bytes) -> bytes:
+    """Authorities send a chain in its own order, and the parser accepts only a sorted set.
+
+    No signature covers that order.
+    """
+    with suppress(IndexError):  # the parser says what is wrong with it
+        inner = reply
+        for place in (0, 1, 1, 0):  # the response, its token, that one's content, the signed data
+            inner = list(_elements(inner))[place][1]
+        for whole, content in _elements(inner):
+            if whole[0] == _CERTIFICATES:
+                return reply.replace(content, b"".join(sorted(w for w, _ in _elements(content))))
+    return reply
+
+
 def _decode(reply: bytes, message: bytes) -> Any:
     from rfc3161_client import decode_timestamp_response
 
-    token = decode_timestamp_response(reply)
+    token = decode_timestamp_response(_with_sorted_certificates(reply))
     if token.tst_info.message_imprint.message != hashlib.sha256(message).digest():
         raise ValueError("it stamps something else")
     return token

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from groklab.errors import InputError, unknown
 from groklab.files import check_folder, write_atomically
-from groklab.runs.store import Store
-from groklab.studies.documents import read_document
+from groklab.runs.store import WritableStore
+from groklab.studies.documents import Document, read_document
+from groklab.studies.evidence.ledger import Ledger
 from groklab.studies.protocol.schema import Protocol, read_protocol
 
 PROTOCOL = "study.toml"
@@ -31,8 +32,22 @@ class Folder:
     def protocol(self) -> Protocol:
         if not self.protocol_path.exists():
             raise InputError(f"{self.path} has no {PROTOCOL}. `groklab study init` starts one.")
-        protocol, draw = read_protocol(self.protocol_path), self.lock_path("draw")
+        protocol, draw = read_protocol(self.protocol_path, self._recorded()), self.lock_path("draw")
         return protocol.with_drawn(read_document(draw)["runs"]) if draw.exists() else protocol
+
+    def _recorded(self) -> Document:
+        path = self.lock_path("protocol")
+        return read_document(path).get("recorded", {}) if path.exists() else {}
+
+    def ledger(self) -> Ledger:
+        path = self.lock_path("protocol")
+        begun = path.exists() and read_document(path).get("ledger", False)
+        return Ledger(self.path / "ledger.jsonl", begun_at_lock=begun)
+
+    def begin_ledger(self) -> None:
+        with self.ledger().appending() as ledger:
+            if ledger.is_lost:
+                ledger.begin(read_document(self.lock_path("protocol"))["hash"])
 
     def lock_path(self, kind: str) -> Path:
         return self.path / "locks" / f"{kind}.json"
@@ -42,12 +57,8 @@ class Folder:
         return [path for path in map(self.lock_path, LOCK_KINDS) if path.exists()]
 
     @property
-    def store(self) -> Store:
-        return Store(self.path / "runs")
-
-    @property
-    def ledger_path(self) -> Path:
-        return self.path / "ledger.json"
+    def store(self) -> WritableStore:
+        return WritableStore(self.path / "runs")
 
     @property
     def results_path(self) -> Path:
@@ -102,8 +113,11 @@ def copy_bundled(name: str, folder: Folder) -> None:
         present = [path.read_bytes() == content for path, content in locks.items() if path.exists()]
         if not (present and all(present)):
             raise InputError(f"{folder.path} holds something else. Choose another with --out.")
+    is_new = not folder.lock_paths()
     for path, content in (
         locks | {folder.protocol_path: source.protocol_path.read_bytes()}
     ).items():
         if not path.exists():
             write_atomically(path, content)
+    if is_new:
+        folder.begin_ledger()

@@ -2,47 +2,36 @@
 
 import datetime
 import re
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from groklab.config.keys import KEYS, SEED_KEYS, KeyNames, flatten
-from groklab.config.overrides import parse_overrides, preset_axes
-from groklab.config.presets import DEFAULT_PRESET
+from groklab.config.keys import KEYS, PossibleNames
+from groklab.config.overrides import preset_axes
 from groklab.config.settings_file import read_settings_file
 from groklab.errors import InputError, unknown
 from groklab.files import require_format
-from groklab.grids.grid import expand
-from groklab.grids.imported import Planned, imported_axes, imported_grid
-from groklab.runs.cells import AVERAGED
+from groklab.grids.imported import Planned
 from groklab.studies.hypotheses.formulas import compile_formula
 from groklab.studies.hypotheses.rules import Rule
 from groklab.studies.hypotheses.statistics import OfTheory, Statistic, TomlTable
+from groklab.studies.protocol.groups import Group
+from groklab.studies.protocol.prose import Prose, Required
 
 FORMAT = 1
-
-
-def _unwrapped(text: str) -> str:
-    """Paragraphs without their line breaks, so that rewrapping prose changes no lock."""
-    paragraphs = re.split(r"\n\s*\n", unicodedata.normalize("NFC", text).strip())
-    return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
 def _only_config_keys(formula: str) -> str:
     """Choosing runs by their outcome would drop the inconvenient ones unseen."""
     try:
-        compile_formula(formula, KeyNames(KEYS))
+        compile_formula(formula, PossibleNames(KEYS))
     except InputError as error:
         raise ValueError(f"runs are chosen by config keys only. {error}") from None
     return " ".join(formula.split())
 
 
-Prose = Annotated[str, AfterValidator(_unwrapped)]
-Required = Annotated[Prose, Field(min_length=1)]
 Names = Annotated[
     list[str],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
@@ -50,60 +39,6 @@ Names = Annotated[
     Field(min_length=1),
 ]
 Accuracy = Annotated[float, Field(gt=0, le=1)]
-
-
-class Group(TomlTable):
-    """A named grid of runs. In TOML, its config keys stand directly in its table."""
-
-    description: Prose = ""
-    exploratory: bool = False
-    imported: bool = False  # trained by the user's own code, and recorded or imported
-    drawn: Literal["all", "slow", "pilots"] | None = None  # its runs come from `study draw`
-    pilots: bool = False  # shown to pilot theories, and not fitted
-    preset: str | None = None
-    settings: dict[str, Any] = {}
-    cases: list[dict[str, Any]] = []  # each overrides `settings`; the group is their union
-    published: dict[str, list[float]] = {}  # a figure per cell, shown beside ours
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_settings(cls, table: Any) -> Any:
-        if not isinstance(table, Mapping) or "settings" in table:
-            return table
-        own = {key: value for key, value in table.items() if key in cls.model_fields}
-        return own | {"settings": {key: v for key, v in table.items() if key not in own}}
-
-    @model_validator(mode="after")
-    def _is_valid(self) -> Self:
-        if self.drawn and (self.settings or self.preset or self.imported or self.exploratory):
-            raise ValueError("a drawn group has only a description: the draw gives its settings")
-        cells = {str(flatten(c.resolved()) | dict.fromkeys(SEED_KEYS)) for c in self.configs}
-        for name, figures in self.published.items():
-            if name not in AVERAGED:
-                raise unknown("published figure", name, AVERAGED)
-            if len(figures) != len(cells):
-                raise ValueError(f"published.{name} needs a figure for each of {len(cells)} cells")
-        return self
-
-    @cached_property
-    def configs(self) -> list[Planned]:
-        def grid(case: dict[str, Any]) -> Sequence[Planned]:
-            if self.imported:
-                return imported_grid(
-                    imported_axes([self.settings]) | imported_axes([case]), self.preset
-                )
-            own = parse_overrides([self.settings]) | parse_overrides([case])
-            return expand(preset_axes(self.preset or DEFAULT_PRESET), own)
-
-        grids = map(grid, self.cases or [{}] * (not self.drawn))
-        return list({config.id: config for configs in grids for config in configs}.values())
-
-    def registered(self) -> dict[str, Any]:
-        """The group by what it trains, however its settings were spelled."""
-        ids = [] if self.drawn else sorted(config.id for config in self.configs)
-        return self.model_dump(include={"description", "published", "drawn", "pilots"}) | {
-            "ids": ids
-        }
 
 
 class Hypothesis(TomlTable):
@@ -249,6 +184,10 @@ class Protocol(TomlTable):
         }
         return self.model_copy(update={"runs": self.runs | drawn})
 
+    def recorded(self) -> dict[str, Any]:
+        """The runs of the groups that need the user's code or files, for a reader without them."""
+        return {g.source_hash(): g.recorded() for g in self.runs.values() if g.needs_more()}
+
     def pilot_ids(self) -> set[str]:
         groups = (name for name, g in self.runs.items() if g.pilots or g.drawn == "pilots")
         return {config.id for config in self.configs_of(groups)}
@@ -312,12 +251,13 @@ def _explain(error: ValidationError) -> str:
     return f"{field}: {message}".removeprefix(": ")
 
 
-def read_protocol(path: Path) -> Protocol:
+def read_protocol(path: Path, recorded: Mapping[str, Any] | None = None) -> Protocol:
+    """`recorded` is what a lock holds of the groups that need the user's code or files."""
     content = read_settings_file(path)
     if isinstance(content.get("format"), int):
         require_format(path, content["format"], FORMAT)
     try:
-        return Protocol.model_validate(content)
+        return Protocol.model_validate(content, context=recorded)
     except ValidationError as error:
         message = _explain(error)
         raise InputError(f"{path}: {message}{'' if message[-1] in '.?' else '.'}") from None

@@ -7,14 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from groklab.config.keys import flatten
-from groklab.config.schema import MAX_STEPS, Config
+from groklab.config.fields import MAX_STEPS
+from groklab.config.schema import Config
 from groklab.engine.schedule import stop_after
 from groklab.errors import InputError, Refusal
+from groklab.tasks.build import is_dataset
 from groklab.theories.fitting.domain import Domain, departures
 from groklab.theories.fitting.likelihood import Fit
 from groklab.theories.fitting.reading import terms_of
-from groklab.theories.inputs import Inputs
+from groklab.theories.inputs import Inputs, inputs_of
 from groklab.theories.registry import find_theory
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, main_rung
 from groklab.theories.theory import Terms, Theory
@@ -47,82 +48,88 @@ class FittedTheory:
 
     theory: Theory
     summary: dict[str, Any]
-    _domain: Domain
-
-    def _predict(self, config: Config) -> Prediction:
-        inputs, tier = Inputs._of(flatten(config.resolved())), self.theory.tier
-        if tier != "config":
-            return self._refusal(
-                f"It is a {tier} theory: it needs more than a config. Add --{tier}."
-            )
-        return self._answer(inputs, config)
-
-    def _answer(self, inputs: Inputs, config: Config) -> Prediction:
-        theory, fit, steps = self.theory, Fit(**self.summary["fit"]), config.train.steps
-        try:
-            terms = terms_of(theory, inputs)
-            step = fit.predict(theory, terms)
-        except Refusal as refusal:
-            return self._refusal(str(refusal))
-        offsets = self.summary["interval"]  # None if the fit had one family
-        interval = offsets and [max(1, round(step * 10**offset)) for offset in offsets]
-        return Prediction(
-            theory=theory.name,
-            t_gen=round(step),
-            interval=interval,
-            budget=_round_up(stop_after(interval[1])) if interval else None,
-            steps=steps,
-            probability=round(fit.chance(theory, terms, inputs, steps), 3) if fit.odds else None,
-            drivers=_drivers(theory, fit, terms),
-            warnings=[*self._family_warnings(inputs), *departures(inputs, self._domain)],
-            held_out=self._held_out(),
-        )
-
-    def _observed(self, t_gen: int, config: Config) -> Prediction:
-        return Prediction(
-            theory=self.theory.name,
-            t_gen=t_gen,
-            interval=[t_gen, t_gen],
-            budget=_round_up(stop_after(t_gen)),
-            steps=config.train.steps,
-            probability=float(t_gen <= config.train.steps),
-            observed=True,
-        )
-
-    def _refusal(self, reason: str) -> Prediction:
-        return Prediction(theory=self.theory.name, refused=reason, held_out=self._held_out())
-
-    def _family_warnings(self, inputs: Inputs) -> list[str]:
-        if inputs.family not in self._domain["families"]:
-            name = inputs.config.get("task.name", "This task")
-            return [f"{name} is not one of the {len(self._domain['families'])} fitted families."]
-        rows = {row["family"]: row for row in self.summary["in_sample"]["families"]}
-        if not (row := rows.get(inputs.family)):  # it was merged into another
-            return []
-        if row["median_error"] is None:
-            return [f"None of the {row['n']} fitted runs of {inputs.family} generalised."]
-        if abs(row["median_error"]) <= MAIN_TOLERANCE:
-            return []
-        factor, side = (
-            10 ** abs(row["median_error"]),
-            "late" if row["median_error"] > 0 else "early",
-        )
-        return [
-            f"On its fitted runs of {inputs.family}, this theory is {factor:.1f} times too {side}."
-        ]
-
-    def _held_out(self) -> dict[str, Any] | None:
-        scored = self.summary.get("held_out")
-        return scored and {
-            "study": scored["study"],
-            "n": scored["n_scored"],
-            "tolerance": MAIN_TOLERANCE,
-            "share": main_rung(scored)["generalised"],
-            "interval_coverage": scored["interval_coverage"],
-        }
+    domain: Domain
 
     def __repr__(self) -> str:
         return f"<FittedTheory {self.theory.name} {self.summary['fit']['constants']}>"
+
+
+def predict_from_config(fitted: FittedTheory, config: Config) -> Prediction:
+    tier = fitted.theory.tier
+    if is_dataset(config.task):
+        return refusal_by(fitted, "The theories are of tables of tokens, and this is a dataset.")
+    if tier != "config":
+        return refusal_by(
+            fitted, f"It is a {tier} theory: it needs more than a config. Add --{tier}."
+        )
+    return answer(fitted, inputs_of(config.settings), config)
+
+
+def answer(fitted: FittedTheory, inputs: Inputs, config: Config) -> Prediction:
+    theory, fit, steps = fitted.theory, Fit(**fitted.summary["fit"]), config.train.steps
+    try:
+        terms = terms_of(theory, inputs)
+        step = fit.predict(theory, terms)
+    except Refusal as refusal:
+        return refusal_by(fitted, str(refusal))
+    offsets = fitted.summary["interval"]  # None if the fit had one family
+    interval = offsets and [max(1, round(step * 10**offset)) for offset in offsets]
+    return Prediction(
+        theory=theory.name,
+        t_gen=round(step),
+        interval=interval,
+        budget=_round_up(stop_after(interval[1])) if interval else None,
+        steps=steps,
+        probability=round(fit.chance(theory, terms, inputs, steps), 3) if fit.odds else None,
+        drivers=_drivers(theory, fit, terms),
+        warnings=[*_family_warnings(fitted, inputs), *departures(inputs, fitted.domain)],
+        held_out=_held_out(fitted),
+    )
+
+
+def observed(fitted: FittedTheory, t_gen: int, config: Config) -> Prediction:
+    return Prediction(
+        theory=fitted.theory.name,
+        t_gen=t_gen,
+        interval=[t_gen, t_gen],
+        budget=_round_up(stop_after(t_gen)),
+        steps=config.train.steps,
+        probability=float(t_gen <= config.train.steps),
+        observed=True,
+    )
+
+
+def refusal_by(fitted: FittedTheory, reason: str) -> Prediction:
+    return Prediction(theory=fitted.theory.name, refused=reason, held_out=_held_out(fitted))
+
+
+def _family_warnings(fitted: FittedTheory, inputs: Inputs) -> list[str]:
+    if inputs.family not in fitted.domain["families"]:
+        name = inputs.config.get("task.name", "This task")
+        return [f"{name} is not one of the {len(fitted.domain['families'])} fitted families."]
+    rows = {row["family"]: row for row in fitted.summary["in_sample"]["families"]}
+    if not (row := rows.get(inputs.family)):  # it was merged into another
+        return []
+    if row["median_error"] is None:
+        return [f"None of the {row['n']} fitted runs of {inputs.family} generalised."]
+    if abs(row["median_error"]) <= MAIN_TOLERANCE:
+        return []
+    factor, side = (
+        10 ** abs(row["median_error"]),
+        "late" if row["median_error"] > 0 else "early",
+    )
+    return [f"On its fitted runs of {inputs.family}, this theory is {factor:.1f} times too {side}."]
+
+
+def _held_out(fitted: FittedTheory) -> dict[str, Any] | None:
+    scored = fitted.summary.get("held_out")
+    return scored and {
+        "study": scored["study"],
+        "n": scored["n_scored"],
+        "tolerance": MAIN_TOLERANCE,
+        "share": main_rung(scored)["generalised"],
+        "interval_coverage": scored["interval_coverage"],
+    }
 
 
 def _drivers(theory: Theory, fit: Fit, terms: Terms) -> list[dict[str, Any]]:

@@ -2,6 +2,8 @@
 
 from math import log10
 
+from groklab.models.mlp import EMBEDDING_MLP
+from groklab.models.registry import MODELS
 from groklab.theories.inputs import Inputs
 from groklab.theories.theory import Terms, Theory, require_clock
 
@@ -30,7 +32,7 @@ def _terms(inputs: Inputs) -> Terms:
         "unknowns": log10(task.unknowns / (2 * task.tokens)),
         "layers": config["model.layers"] - 1,
         "attention": float(inputs.has_attention),
-        "embedding": float(config["model.kind"] == "embedding_mlp"),
+        "embedding": float(MODELS.get(config["model.kind"]) is EMBEDDING_MLP),
         "order_load": task.measures.order_load,
         "q": task.measures.rank_exponent - 1,
         "top1": task.measures.linear_top1_share - 1,

@@ -5,16 +5,16 @@ fitted per kind of model.
 """
 
 from math import log
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from groklab.config.schema import ModelKind
 from groklab.theories.candidates.probes import memorised_at
 from groklab.theories.inputs import Inputs
 from groklab.theories.theory import Constants, Terms, Theory, require_clock
 
-_TARGETS = dict.fromkeys((f"ln_target_{kind}" for kind in get_args(ModelKind)), -0.5)
+_FITTED_KINDS = ("onehot_mlp", "embedding_mlp", "transformer")  # frozen with the constants
+_TARGETS = dict.fromkeys((f"ln_target_{kind}" for kind in _FITTED_KINDS), -0.5)
 
 
 def _terms_from(inputs: Inputs, point: int) -> Terms:

@@ -6,6 +6,7 @@ from statistics import median
 import numpy as np
 
 from groklab.errors import Refusal
+from groklab.optimisers.registry import has_clock
 from groklab.theories.candidates.baselines import clock_terms
 from groklab.theories.inputs import Inputs
 from groklab.theories.theory import Terms, Theory
@@ -39,7 +40,7 @@ def _pilot_prefactor(inputs: Inputs) -> Terms:
     prefactors = [
         log10(t_gen * pilot.decay_rate)
         for pilot, t_gen in inputs.pilots or ()
-        if t_gen and pilot.decay_rate and pilot.config["optimizer.name"] == "adamw"
+        if t_gen and pilot.decay_rate and has_clock(pilot.config["optimizer.name"])
     ]
     if not prefactors:
         raise Refusal("No affordable pilot run generalised.")

@@ -11,7 +11,7 @@ from groklab.runs.identity import cell_identity, training_identity
 from groklab.runs.run import SHORT_ID, Run
 from groklab.tasks.relabelling import canonical_hash, outline
 from groklab.tasks.table import Table
-from groklab.theories.inputs import Inputs
+from groklab.theories.inputs import Inputs, inputs_of
 
 GEN_THRESHOLD = 0.95
 
@@ -26,15 +26,15 @@ class Case:
 
     @property
     def budget(self) -> int:
-        return int(self.run._settings.get("train.steps", self.run.steps))
+        return int(self.run.settings.get("train.steps", self.run.steps))
 
     @cached_property
     def identity(self) -> Hashable:
-        return training_identity(self.run._settings)
+        return training_identity(self.run.settings)
 
     @cached_property
     def cell(self) -> Hashable:
-        return cell_identity(self.run._settings)
+        return cell_identity(self.run.settings)
 
 
 def cases_of(runs: Iterable[Run]) -> list[Case]:
@@ -46,11 +46,13 @@ def cases_of(runs: Iterable[Run]) -> list[Case]:
         try:
             if run.time_unit != "step":
                 raise InputError("It counts epochs. Import it with --steps-per-epoch.")
-            inputs = Inputs._of(run._settings)
+            if "train.gen_loss" in run.settings:
+                raise InputError("Its t_gen is defined by a loss, and not by an accuracy.")
+            inputs = inputs_of(run.settings)
         except InputError as error:
             log.warning("Run %s cannot be scored. %s", run.id[:SHORT_ID], error)
             continue
-        same_threshold = run._settings["train.gen_threshold"] == GEN_THRESHOLD
+        same_threshold = run.settings["train.gen_threshold"] == GEN_THRESHOLD
         judged = run if same_threshold else run.with_thresholds(gen=GEN_THRESHOLD)
         cases.append(Case(judged, inputs, inputs.family))
     return cases

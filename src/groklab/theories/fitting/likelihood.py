@@ -56,9 +56,9 @@ class Fit:
     def chance(self, theory: Theory, terms: Terms, inputs: Inputs, budget: float) -> float:
         """Of generalising within `budget` steps. Raises Refusal."""
         ever = sigmoid(linear({**terms, "fixed": 0}, self.odds)) if self.odds else 1
-        return ever * self._on_time(theory, terms, inputs, budget)
+        return ever * self.on_time(theory, terms, inputs, budget)
 
-    def _on_time(self, theory: Theory, terms: Terms, inputs: Inputs, budget: float) -> float:
+    def on_time(self, theory: Theory, terms: Terms, inputs: Inputs, budget: float) -> float:
         sigma = math.exp(np.dot(_scatter_terms(inputs), [self.scatter[k] for k in SCATTER_START]))
         return normal_below(math.log10(max(budget, 1) / self.predict(theory, terms)) / sigma)
 
@@ -127,7 +127,7 @@ def _with_odds(theory: Theory, fit: Fit, readings: Sequence[Reading]) -> Fit:
     terms, cases = _columns(readings), [reading.case for reading in readings]
     unchecked = replace(theory, objection=None)
     on_time = [
-        fit._on_time(unchecked, r.terms or {}, r.case.inputs, r.case.budget) for r in readings
+        fit.on_time(unchecked, r.terms or {}, r.case.inputs, r.case.budget) for r in readings
     ]
     seen = np.array([case.run.t_gen is not None for case in cases])
     odds = fit_odds(np.column_stack([terms[n] for n in theory.chance]), np.array(on_time), seen)

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from groklab.config.keys import flatten, to_config
 from groklab.config.schema import Config
 from groklab.errors import InputError, Refusal
+from groklab.grids.resolving import to_config
 from groklab.runs.identity import cell_identity, training_identity
+from groklab.runs.run import columns_of
 from groklab.theories.fitting.cases import Case
-from groklab.theories.inputs import Inputs, Known, PilotRun
+from groklab.theories.inputs import Inputs, Known, PilotRun, inputs_of
 from groklab.theories.theory import Theory
 
 Price = Callable[[Inputs], float]
@@ -28,7 +29,7 @@ def planned_pilot(theory: Theory, inputs: Inputs, price: Price) -> Config:
     assert theory.pilot
     settings = {**inputs.config, **theory.pilot(inputs)}
     try:
-        pilot = Inputs._of(flatten(to_config(settings).resolved()))
+        pilot = inputs_of(to_config(settings).settings)
     except InputError as error:
         raise Refusal(f"Its pilot cannot be trained. {error}") from None
     if cell_identity(dict(pilot.config)) == cell_identity(dict(inputs.config)):
@@ -48,7 +49,7 @@ class PilotPool:
         rate, cell = inputs.decay_rate, cell_identity(dict(inputs.config))
         allowance = share * _cost(inputs, 1 / rate) if rate else 0
         others = self._by_family.get(inputs.family, [])
-        others = [other for other in others if other.cell != cell and other.inputs._parameters]
+        others = [other for other in others if other.cell != cell and other.inputs.has_size]
         chosen = []
         for other in sorted(others, key=lambda c: -_cost(c.inputs, c.run.steps)):
             cost = _cost(other.inputs, other.run.steps)
@@ -59,7 +60,7 @@ class PilotPool:
 
     def find(self, case: Case, plan: Config) -> PilotRun | None:
         """The planned run, as far as its budget goes, if the pool has it to that length."""
-        wanted = training_identity(flatten(plan.resolved()))
+        wanted = training_identity(plan.settings)
         for other in self._by_family.get(case.inputs.family, []):
             # By its budget and not by its length, which would pick pilots by their outcome.
             if other.identity == wanted and other.budget >= plan.train.steps:
@@ -68,7 +69,7 @@ class PilotPool:
 
 
 def seen_until(pilot: Case, step: int) -> PilotRun:
-    columns, t_gen = pilot.run._columns, pilot.run.t_gen
+    columns, t_gen = columns_of(pilot.run), pilot.run.t_gen
     points = int(np.searchsorted(columns["step"], step, "right"))
     if "test_acc" not in columns:
         raise Refusal("The pilot run has no test accuracy.")

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 
 from groklab.errors import InputError, Refusal
-from groklab.runs.run import Run
+from groklab.runs.run import Run, columns_of
 from groklab.runs.trace import TRACE_KEYS, logged
 from groklab.theories.fitting.cases import Case
 from groklab.theories.fitting.pilots import PilotPool, Price, planned_pilot
@@ -23,7 +23,7 @@ def probe_of(run: Run, window: int) -> dict[str, tuple[float, ...]] | None:
     columns = Known(step=grid)
     # Progress measures stay out: restricted loss knows the final model's frequencies.
     for key in TRACE_KEYS[1:]:
-        steps, values = logged(run._columns, key)
+        steps, values = logged(columns_of(run), key)
         points = np.searchsorted(steps, grid, "right") - 1
         # In a coarser log, repeated values would betray the grid.
         if points[0] >= 0 and (steps[points] >= 0.98 * np.array(grid)).all():

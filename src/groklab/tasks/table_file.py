@@ -1,52 +1,31 @@
 """Reads a user's task table: a CSV with a column per argument, and one for the target."""
 
 import csv
-import hashlib
 import logging
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from groklab.errors import InputError
 from groklab.files import read_text
 from groklab.parsing.delimited import Line, find_dialect, split_lines
+from groklab.tasks.table import Table
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 4_000_000
 TARGET_NAMES = ("target", "label", "result", "answer", "output", "class", "y")
-
+INDEX_NAMES = ("", "index", "id", "unnamed: 0")
 MISSING_MARKS = ("nan", "na", "n/a", "null", "none", "#n/a", "#div/0!", "#value!", "#ref!")
 
 _NUMBER = re.compile(r"[+-]?\d{1,30}([.,]\d{0,30})?([eE][+-]?\d{1,3})?")
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class TableFile:
-    """A table by its content: symbols numbered in ascending order, and rows sorted."""
-
-    sha256: str
-    rows: NDArray[np.int32] = field(compare=False, repr=False)  # arguments, then the target
-
-    def __str__(self) -> str:
-        return f"sha256:{self.sha256}"
-
-    def to_csv(self) -> str:
-        return "".join(",".join(map(str, row)) + "\n" for row in self.rows.tolist())
-
-
-# Stored configs name their tables by hash. This holds each one met so far, or where it is kept.
-TABLES: dict[str, TableFile | Path] = {}
 
 
 def _lines(text: str) -> list[Line]:
@@ -87,8 +66,7 @@ def _columns(lines: list[Line]) -> tuple[list[Line], list[int]]:
     # In "x,y,z" the y is an argument, so a short name marks a target only in a table without an x.
     targets = [i for i in targets if names[i] != "y" or "x" not in names]
     target = min(targets, key=lambda i: TARGET_NAMES.index(names[i]), default=len(first) - 1)
-    index_names = ("", "index", "id", "unnamed: 0")
-    arguments = [i for i, name in enumerate(names) if i != target and name not in index_names]
+    arguments = [i for i, name in enumerate(names) if i != target and name not in INDEX_NAMES]
     if not arguments:
         raise InputError("it has no column of arguments")
     if arguments[0] < target < arguments[-1]:
@@ -117,7 +95,7 @@ def _check_strays(lines: list[Line], columns: list[int]) -> None:
         log.warning("Only line %d of the table has %r. It is a symbol of its own.", number, cell)
 
 
-def _parse(text: str) -> TableFile:
+def _parse(text: str) -> Table:
     all_lines = _lines(text)
     width = len(all_lines[0][1])
     lines, columns = _columns(all_lines)
@@ -128,22 +106,36 @@ def _parse(text: str) -> TableFile:
     return _numbered(lines, columns, "line")
 
 
-def table_from_rows(rows: Iterable[Iterable[object]]) -> TableFile:
+def table_from_rows(rows: Iterable[Iterable[object]]) -> Table:
     """Each row holds arguments and then the target, as numbers or other symbols."""
-    try:
-        lines = [(n, list(map(str, row))) for n, row in enumerate(islice(rows, MAX_ROWS + 1))]
-    except TypeError as error:
-        raise InputError(
-            f"it must give rows, each a tuple of arguments and target: {error}"
-        ) from error
+    given = list(islice(rows, MAX_ROWS + 1)) if isinstance(rows, Iterable) else [rows]
+    if not all(isinstance(row, Iterable) for row in given):
+        raise InputError("it must give a Dataset, or rows, each a tuple of arguments and target")
+    lines = [(n, list(map(str, row))) for n, row in enumerate(given)]
+    for number, cells in lines:
+        if cells and cells[-1] in ("None", "nan"):
+            raise InputError(f"the target of row {number} is {cells[-1]}")
     widths = {len(cells) for _, cells in lines}
     if len(widths) != 1 or min(widths) < 2:
         raise InputError("its rows must have one length: the arguments, and then the target")
     return _numbered(lines, list(range(min(widths))), "row")
 
 
-def _numbered(lines: list[Line], columns: list[int], unit: str) -> TableFile:
+def _check_not_measurements(lines: list[Line], columns: list[int]) -> None:
+    """A token recurs. Fractions that hardly do are measurements, whose sizes would be lost."""
+    for column in columns:
+        symbols = map(_symbol, {cells[column] for _, cells in lines})
+        fractions = [s for s in symbols if isinstance(s, Decimal) and s != s.to_integral_value()]
+        if 2 * len(fractions) > len(lines):
+            raise InputError(
+                f"column {column + 1} holds measurements, such as {min(fractions)}, and a table "
+                "holds tokens. Give numbers as task.data, or as a groklab.Dataset"
+            )
+
+
+def _numbered(lines: list[Line], columns: list[int], unit: str) -> Table:
     *arguments, target = columns
+    _check_not_measurements(lines, columns)
     tokens = _numbering(cells[i] for _, cells in lines for i in arguments)
     classes = _numbering(cells[target] for _, cells in lines)
     numbered = [[*(tokens[row[i]] for i in arguments), classes[row[target]]] for _, row in lines]
@@ -155,27 +147,13 @@ def _numbered(lines: list[Line], columns: list[int], unit: str) -> TableFile:
             " and ".join(f"{unit} {n} ({', '.join(cells)})" for n, cells in pair) for pair in pairs
         )
         raise InputError(f"the same arguments have different targets on {'; '.join(named)}")
-    return TableFile(hashlib.sha256(f"{rows.shape}".encode() + rows.tobytes()).hexdigest(), rows)
+    return Table.of(rows[:, :-1], rows[:, -1])
 
 
-@lru_cache(maxsize=16)
-def _read(path: Path, version: tuple[int, int, int] | None) -> TableFile:
+def read_table(path: Path) -> Table:
+    """Symbols are numbered in ascending order and rows sorted, so only content decides its hash."""
     text = read_text(path, MAX_BYTES)
     try:
         return _parse(unicodedata.normalize("NFC", text))
     except (InputError, csv.Error) as error:
         raise InputError(f"{path}: {error}.") from None
-
-
-def read_table(path: Path) -> TableFile:
-    """Every config of a sweep asks for the table, so it is parsed once per version of the file."""
-    status = path.stat() if path.exists() else None
-    table = _read(path, status and (status.st_ino, status.st_mtime_ns, status.st_size))
-    TABLES[str(table)] = table
-    return table
-
-
-def find_table(name: str | Path) -> TableFile:
-    """By its path, or by the hash that a stored config gives."""
-    found = TABLES.get(str(name), Path(name).expanduser())
-    return read_table(found) if isinstance(found, Path) else found

@@ -1,0 +1,101 @@
+"""A module made ready to train: seeded, checked, scaled and on its device."""
+
+import copy
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from groklab.config.schema import Config
+from groklab.engine.backend import Network
+from groklab.engine.torch_backend.state import to_numpy
+from groklab.errors import InputError
+from groklab.models.plugin import build_plugin, check_outputs
+from groklab.models.registry import architecture_of
+from groklab.runs.checkpoint import Arrays
+from groklab.tasks.build import split_data
+from groklab.tasks.dataset import Array, Data
+
+BLOCK_ROWS = 4096
+TRIAL_ROWS = 3
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
+    """torch.manual_seed would also visit every other kind of device, which takes far longer."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    random.seed(seed)
+
+
+class Learner:
+    """A user's module. It is built on the CPU in float32, so that it starts alike everywhere."""
+
+    def __init__(self, config: Config, data: Data, device: torch.device) -> None:
+        self.model, self.data, self.device = architecture_of(config), data, device
+        self.dtype: torch.dtype = getattr(torch, config.train.dtype)
+        seed_everything(config.seed, device)
+        module = self._built(config).to(device)
+        self.module = module.double() if self.dtype == torch.float64 else module.float()
+        self.logits(data.x_train[:TRIAL_ROWS])  # also gives lazy layers their shapes
+        self.parameters = self._trained(config)
+        if not self.parameters:
+            raise InputError("It has no parameters to train")
+
+    def _built(self, config: Config) -> nn.Module:
+        module: nn.Module = build_plugin(self.model)
+        try:
+            return copy.deepcopy(module)  # a builder may return the same module every time
+        except RuntimeError:  # it holds a computed tensor, as weight_norm's layers do
+            return module
+
+    def _trained(self, config: Config) -> dict[str, Tensor]:
+        named = {n: tensor for n, tensor in self.module.named_parameters() if tensor.requires_grad}
+        for tensor in named.values():
+            tensor.detach().mul_(config.model.init_scale)
+        return dict(named)
+
+    @property
+    def outer_weights(self) -> frozenset[str]:
+        """Embeddings, and the last matrix, which is taken for the readout."""
+        tables = {id(m.weight) for m in self.module.modules() if isinstance(m, nn.Embedding)}
+        matrices = [name for name, tensor in self.parameters.items() if tensor.ndim == 2]
+        embeddings = [name for name in matrices if id(self.parameters[name]) in tables]
+        return frozenset(embeddings + matrices[-1:])
+
+    def tensor(self, array: Array) -> Tensor:
+        dtype = self.dtype if array.dtype.kind == "f" else torch.int64
+        return torch.tensor(array, dtype=dtype, device=self.device)
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        found: Any = self.module(inputs)
+        found = getattr(found, "logits", found)  # as Hugging Face's models give them
+        if not isinstance(found, Tensor):
+            raise InputError(f"Its forward must return one tensor, not {type(found).__name__}")
+        shape = check_outputs(self.model, found.shape, len(inputs))
+        return found if found.ndim == len(shape) else found.reshape(shape)
+
+    @torch.no_grad()
+    def logits(self, inputs: Array) -> Array:
+        self.module.eval()
+        blocks = self.tensor(inputs).split(BLOCK_ROWS)
+        return to_numpy(torch.cat([self.outputs(block) for block in blocks]))
+
+    def network(self) -> Network:
+        state = self.module.state_dict()
+        weights = {name: to_numpy(t) for name, t in state.items() if isinstance(t, Tensor)}
+        return Network(self.model, self.data, weights, list(self.parameters), self.logits)
+
+
+def saved_network(config: Config, weights: Arrays) -> Network:
+    """This runs in the caller's process, whose random state is left as it was."""
+    states = np.random.get_state(), random.getstate()  # noqa: NPY002
+    with torch.random.fork_rng(devices=[]):
+        learner = Learner(config, split_data(config), torch.device("cpu"))
+    np.random.set_state(states[0])  # noqa: NPY002
+    random.setstate(states[1])
+    learner.module.load_state_dict({name: torch.tensor(a) for name, a in weights.items()})
+    return learner.network()

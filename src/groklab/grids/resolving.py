@@ -1,0 +1,222 @@
+"""From flat settings to a config, by way of the entries that they name."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from groklab.config.entries import NAME_KEYS, Entry, Registry, Scalar
+from groklab.config.keys import (
+    FILE_KEYS,
+    KEYS,
+    PLUGIN_KEYS,
+    KeyNames,
+    checked_value,
+    nested,
+    not_allowed,
+    possible_key,
+)
+from groklab.config.schema import (
+    Config,
+    InterventionConfig,
+    MeasureConfig,
+    ModelConfig,
+    OptimizerConfig,
+    Option,
+    TaskConfig,
+    TrainConfig,
+)
+from groklab.errors import InputError, unknown
+from groklab.grids.sources import SourceError, code_of, file_content, made_by
+from groklab.models.registry import FOR_NUMBERS, MODELS
+from groklab.optimisers.registry import OPTIMISERS
+from groklab.tasks.build import is_dataset, signature_of, source_of
+from groklab.tasks.dataset import Data
+from groklab.tasks.registry import TASKS
+
+REGISTRIES: dict[str, Registry[Any]] = {r.section: r for r in (TASKS, MODELS, OPTIMISERS)}
+_ALWAYS_USED = {
+    "task": ("name",),
+    "model": ("kind", "init_scale"),
+    "optimizer": ("name", "lr", "warmup", "schedule", "schedule_steps", "clip", "l1"),
+}
+
+Given = dict[str, Any]
+
+
+def own_keys() -> dict[str, Scalar]:
+    """The keys that entries bring, each with the default of the last entry that has it."""
+    return {
+        f"{section}.{name}": default
+        for section, registry in REGISTRIES.items()
+        for entry in registry.values()
+        for name, default in entry.options.items()
+    }
+
+
+def key_names(*others: str) -> KeyNames:
+    return KeyNames((*KEYS, *own_keys(), *others))
+
+
+def known_key(key: str) -> str:
+    name = possible_key(key)
+    if name not in KEYS and name not in own_keys():
+        raise unknown("key", key, key_names())
+    return name
+
+
+def checked_setting(key: str, value: Any) -> Any:
+    """One key's value, whatever the other settings are."""
+    section, _, name = (key := known_key(key)).rpartition(".")
+    if key in own_keys():
+        return value
+    if key in FILE_KEYS and isinstance(value, str | Path):
+        return file_content(key, value, "auto")
+    if name == NAME_KEYS.get(section):
+        return _entry(section, {name: value})[0]
+    return checked_value(key, value)
+
+
+def _entry(section: str, given: Given) -> tuple[str, Any]:
+    key = f"{section}.{NAME_KEYS[section]}"
+    name = checked_value(key, given.get(NAME_KEYS[section], KEYS[key].default))
+    if name not in REGISTRIES[section]:
+        hint = "One of your own must be registered first, in a script or with --plugin FILE."
+        raise InputError(f"{unknown(key, name, REGISTRIES[section])} {hint}")
+    return name, REGISTRIES[section][name]
+
+
+def _option(key: str, value: Any, default: Scalar) -> Scalar:
+    """Its default decides its type, but a whole number does not rule out a fraction."""
+    is_number = type(value) in (int, float) and abs(value) < 2**53 and math.isfinite(value)
+    if isinstance(default, bool):
+        allowed, fits = "true or false", isinstance(value, bool)
+    elif isinstance(default, int | float):
+        allowed, fits = "a finite number", is_number
+    else:
+        allowed = "a finite number, text, true or false"
+        fits = is_number or value is None or isinstance(value, str | bool)
+    if value is None or (str(value).lower() == "none" and not isinstance(default, str)):
+        return None
+    if not fits and value != default:
+        raise not_allowed(key, value, allowed)
+    if isinstance(default, int) and is_number and value == int(value):
+        return int(value)
+    return type(default)(value) if isinstance(default, float | str) else value
+
+
+def _checked(section: str, given: Given) -> Given:
+    return {name: checked_value(f"{section}.{name}", value) for name, value in given.items()}
+
+
+def _fields(section: str, entry: Entry, given: Given) -> Given:
+    """A section's values under its entry. An option takes the place of a key of its name."""
+    options = tuple(
+        Option(name, _option(f"{section}.{name}", given.get(name, default), default), default)
+        for name, default in entry.options.items()
+    )
+    plain = {k: v for k, v in given.items() if k not in entry.options and f"{section}.{k}" in KEYS}
+    uses = frozenset((*_ALWAYS_USED[section], *entry.keys, "plugin"))
+    return {**entry.defaults, **_checked(section, plain), "uses": uses, "own_keys": options}
+
+
+def _task(given: Given) -> TaskConfig:
+    sources = [name for name in ("rule", "table", "data") if given.get(name) is not None]
+    if len(sources) > 1:
+        both = " and ".join(f"task.{name}" for name in sources[:2])
+        raise InputError(f"{both} both define the task. Give one of them.")
+    entry = Entry(keys=()) if sources else _entry("task", given)[1]
+    files = {
+        k: v for k, v in given.items() if f"task.{k}" in FILE_KEYS and isinstance(v, str | Path)
+    }
+    fields = _fields("task", entry, {k: v for k, v in given.items() if k not in files})
+    if sources:
+        fields["uses"] = frozenset({"rule": ("rule", "p")}.get(sources[0], sources))
+    task = TaskConfig.model_construct(**fields)
+    try:
+        found = {k: file_content(f"task.{k}", path, task.targets) for k, path in files.items()}
+        if entry.plugin:
+            p = task.p if "p" in entry.keys else None
+            found["plugin"] = made_by(task.name, entry.plugin, p, task.options)
+    except SourceError as error:
+        named = {name: str(path) for name, path in files.items()}
+        return task.model_copy(update=named | {"failure": str(error)})
+    task = task.model_copy(update=found)
+    return task.model_copy(update=_split_keys(task))
+
+
+def _split_keys(task: TaskConfig) -> Given:
+    """A dataset may come split already, and may be cut to a number of training rows."""
+    if not is_dataset(task):
+        return {"uses": task.uses | {"train_fraction"}, "train_rows": None, "targets": "auto"}
+    data = source_of(task)
+    assert isinstance(data, Data)
+    by_fraction = ["train_fraction"] * (not len(data.x_test) and not task.train_rows)
+    return {"uses": task.uses | {"train_rows", "targets" if task.data else "name", *by_fraction}}
+
+
+def _with_code(section: str, given: Given) -> Given:
+    entry = _entry(section, given)[1]
+    return _fields(section, entry, given) | {"plugin": entry.plugin and code_of(entry.plugin)}
+
+
+def _fitted_to_data(task: TaskConfig, sections: dict[str, Any]) -> None:
+    """Defaults that depend on the data."""
+    if task.failure or not is_dataset(task):
+        return
+    if task.data or not signature_of(task).tokens:
+        sections["model"].setdefault("kind", FOR_NUMBERS)
+    if signature_of(task).regression:
+        loss = checked_value("train.loss", sections["train"].setdefault("loss", "mse"))
+        if loss != "mse":
+            raise not_allowed("train.loss", loss, "mse, since these targets are not classes")
+
+
+def lenient_config(settings: Mapping[str, Any]) -> Config:
+    """A task whose data cannot be had is given a `failure`. Any other fault is raised."""
+    named = {known_key(key): value for key, value in settings.items()}
+    sections = {name: {} for name in Config.model_fields if name not in KEYS}  # type: ignore[var-annotated]
+    sections |= nested({key: value for key, value in named.items() if key not in PLUGIN_KEYS})
+    task = _task(sections["task"])
+    _fitted_to_data(task, sections)
+    train = TrainConfig.model_construct(**_checked("train", sections["train"]))
+    optimizer = _with_code("optimizer", sections["optimizer"])
+    optimizer["schedule_steps"] = optimizer.get("schedule_steps") or train.steps
+    seed = checked_value("seed", named.get("seed", 0))
+    config = Config.model_construct(
+        task=task,
+        model=ModelConfig.model_construct(**_with_code("model", sections["model"])),
+        optimizer=OptimizerConfig.model_construct(**optimizer),
+        train=train,
+        intervention=InterventionConfig.model_construct(
+            **_checked("intervention", sections["intervention"])
+        ),
+        measure=MeasureConfig.model_construct(**_checked("measure", sections["measure"])),
+        seed=seed,
+        split_seed=checked_value("split_seed", named.get("split_seed", seed)),
+    )
+    _check_together(config, named)
+    return config
+
+
+def _check_together(config: Config, stated: Given) -> None:
+    MODELS[config.model.kind].check(config.model)
+    if config.intervention.stablemax and config.train.loss != "cross_entropy":
+        raise InputError(
+            f"intervention.stablemax needs train.loss=cross_entropy, not {config.train.loss}."
+        )
+    for section, name_key in NAME_KEYS.items():  # hashes are stated if the run is a stored one
+        own = getattr(config, section)
+        if stated.get(f"{section}.plugin", own.plugin) != own.plugin and not config.task.failure:
+            name = getattr(own, name_key)
+            raise InputError(
+                f"{section}.plugin is not the hash of the {name} that is registered now."
+            )
+
+
+def to_config(settings: Mapping[str, Any]) -> Config:
+    """Validate flat settings. An error names the key, its value and what is allowed."""
+    config = lenient_config(settings)
+    if config.task.failure:
+        raise InputError(config.task.failure)
+    return config

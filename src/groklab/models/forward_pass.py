@@ -1,0 +1,61 @@
+"""One pass through a model. An entry computes with this, and so need not import JAX."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from groklab.models.architecture import Architecture
+from groklab.models.fold import Fold, position_index
+from groklab.models.layers import ACTIVATIONS, Weights, bias_of, dense, product
+
+
+class Pass:
+    numpy = jnp
+
+    def __init__(
+        self,
+        model: Architecture,
+        weights: Weights,
+        dropout_key: Array | None = None,
+        apply_fold: Callable[[Fold, Array, str], Array] | None = None,
+    ) -> None:
+        """With `apply_fold`, a model that folds in part hands that part to the kernel."""
+        self.model, self.apply_fold, self._key = model, apply_fold, dropout_key
+        self.dtype = next(iter(weights.values())).dtype
+        fixed = model.entry.constants(model)
+        self.weights = weights | {name: jnp.asarray(a, self.dtype) for name, a in fixed.items()}
+
+    def logits(self, inputs: Array) -> Array:
+        return self.model.entry.logits(self, inputs)
+
+    def product(self, x: Array, matrix: Array) -> Array:
+        found: Array = product(x, matrix)
+        return found
+
+    def dense(self, name: str, x: Array) -> Array:
+        return dense(self.weights, name, x)
+
+    def bias(self, name: str) -> Array:
+        return bias_of(self.weights, name)
+
+    def activate(self, x: Array) -> Array:
+        return self.drop(ACTIVATIONS[self.model.activation](x))
+
+    def drop(self, x: Array) -> Array:
+        """Dropout while training, with a new mask at each call."""
+        if self._key is None:
+            return x
+        self._key, key = jax.random.split(self._key)
+        kept = 1 - self.model.dropout
+        return jnp.where(jax.random.uniform(key, x.shape, "float32") < kept, x / kept, 0)
+
+    def slots(self, operands: Array) -> Array:
+        return position_index(operands, self.model.tokens)
+
+    def plain_fold(self, table: Array, hidden: str, readout: str) -> Fold:
+        """The fold of one hidden layer with no attention and no skip path."""
+        nothing = jnp.zeros((0, 0), self.dtype)
+        matrix = self.weights[f"{readout}.weight"]
+        return Fold(table, self.bias(hidden), matrix, nothing, self.bias(readout), nothing)

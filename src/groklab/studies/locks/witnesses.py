@@ -1,0 +1,126 @@
+"""What the user's own code did when the lock was made, and whether it still does."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from groklab.config.randomness import Stream, random_state
+from groklab.config.schema import Config
+from groklab.engine.witness import has_code, witness_config
+from groklab.errors import InputError
+from groklab.plugins.constants import constants_of
+from groklab.plugins.witness import Witness, difference, recorded
+from groklab.studies.documents import Document
+from groklab.studies.hypotheses.quantities import Quantities
+from groklab.studies.hypotheses.statistics import Custom, values_of
+from groklab.studies.hypotheses.verdicts import covered_configs
+from groklab.studies.protocol.schema import Hypothesis, Protocol
+from groklab.sweeps.pools import Hardware, local_pool
+from groklab.sweeps.requests import plugins_of
+from groklab.sweeps.witnesses import witnesses
+
+# A statistic may read accuracies, losses, norms or steps. Each table spans two of these decades.
+DECADES = range(-6, 5)
+
+log = logging.getLogger(__name__)
+
+
+def _statistic_values(protocol: Protocol, hypothesis: Hypothesis, custom: Custom) -> Witness:
+    """On made-up outcomes. A column that the config decides keeps its planned values."""
+    planned = [Quantities(c.settings) for c in covered_configs(protocol, hypothesis)]
+    if any(protocol.runs[name].drawn for name in hypothesis.runs):
+        planned = [Quantities({})] * 20  # they are not known when the lock is made
+    known = {name: values_of(formula, planned) for name, formula in sorted(custom.columns.items())}
+    random = random_state(Stream.WITNESS)
+    found: Witness = {}
+    for decade in DECADES:
+        made_up = 10 ** random.uniform(decade, decade + 2, (len(known), len(planned)))
+        table = {
+            n: np.where(np.isnan(v), m, v) for (n, v), m in zip(known.items(), made_up, strict=True)
+        }
+        with suppress(InputError), warnings.catch_warnings(action="ignore"):  # it may refuse some
+            figures = custom.figures_of({name: table[name] for name in custom.columns})
+            found |= {f"{name} at 1e{decade}": recorded(value) for name, value in figures.items()}
+    return found
+
+
+def _customs(protocol: Protocol) -> Iterator[tuple[Hypothesis, Custom]]:
+    for hypothesis in protocol.hypotheses:
+        statistic = hypothesis.statistic
+        if isinstance(statistic, Custom) and statistic.available and not hypothesis.exploratory:
+            yield hypothesis, statistic
+
+
+def statistic_witnesses(protocol: Protocol) -> Document:
+    """By hypothesis."""
+    found = {}
+    for hypothesis, custom in _customs(protocol):
+        constants = constants_of(custom.function())
+        values, again = (_statistic_values(protocol, hypothesis, custom) for _ in range(2))
+        if is_random := difference(values, again):
+            log.warning("%s gives another value each time. Seed it, to be verified.", custom.name)
+        steady = constants.items() & constants_of(custom.function()).items()
+        found[hypothesis.name] = {
+            "values": {} if is_random else values,
+            "constants": dict(sorted(steady)),
+        }
+    return found
+
+
+def changed_statistics(protocol: Protocol, lock: Document) -> dict[str, str]:
+    """What has changed, by the name of each statistic that is registered and not as locked."""
+    changed = {}
+    for hypothesis, custom in _customs(protocol):
+        then = lock.get("statistic_witnesses", {}).get(hypothesis.name, {})
+        constants = constants_of(custom.function())
+        moved = [n for n, was in then.get("constants", {}).items() if constants.get(n, was) != was]
+        if lock["statistics"].get(custom.name) not in (None, custom.source_hash()):
+            changed[custom.name] = "its source"
+        elif moved:
+            changed[custom.name] = f"the value of {moved[0].removeprefix('func.')}"
+        elif values := then.get("values"):
+            now = _statistic_values(protocol, hypothesis, custom)
+            if now.keys() != values.keys() or difference(values, now):
+                changed[custom.name] = "what it gives on fixed data"
+    return changed
+
+
+def _representatives(protocol: Protocol) -> list[Config]:
+    """One run for each model, optimiser and data that a plug-in takes part in."""
+    configs = sorted(protocol.confirmatory_configs(), key=lambda config: config.id)
+    own = (config for config in configs if isinstance(config, Config) and has_code(config))
+    return list({witness_config(config): config for config in own}.values())
+
+
+def _now(configs: list[Config]) -> Mapping[str, Witness | str]:
+    if not configs:
+        return {}
+    with local_pool(Hardware()) as pool:
+        return witnesses(configs, pool)
+
+
+def plugin_witnesses(protocol: Protocol) -> Document:
+    """By run id. A plug-in that fails is refused now, while it can still be mended."""
+    found = _now(_representatives(protocol))
+    for failure in (witness for witness in found.values() if isinstance(witness, str)):
+        raise InputError(failure)
+    return dict(found)
+
+
+def changed_plugins(protocol: Protocol, lock: Document) -> list[str]:
+    """A sentence for each plug-in that is registered, and does not do what it did."""
+    then = lock.get("plugin_witnesses", {})
+    configs = [config for config in _representatives(protocol) if config.id in then]
+    found, sentences = _now(configs), []
+    for config in configs:
+        if isinstance(now := found[config.id], str):
+            sentences.append(now)
+        elif difference(then[config.id], now):
+            sentences.append(
+                f"{plugins_of(config)} behaves differently from when the study was locked, though "
+                "its own source is the same. Restore the helper or file that it uses."
+            )
+    return list(dict.fromkeys(sentences))

@@ -1,0 +1,194 @@
+"""Keeps a pool busy with slices of runs.
+
+Workers advance a run a few seconds at a time and hand its whole state back. Progress,
+checkpoints and recovery from a dead worker all follow from that.
+"""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from groklab.config.schema import Config
+from groklab.errors import GroklabError
+from groklab.plugins.witness import Witness
+from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.run import Run, crashed_run, finished_run
+from groklab.runs.store import WritableStore
+from groklab.sweeps.continuing import keep_end, starting_point
+from groklab.sweeps.pools import Pool, failed, shape_of
+from groklab.sweeps.progress import Observer, Progress
+from groklab.sweeps.requests import TrainingError
+from groklab.sweeps.worker import WorkerDiedError
+
+CHECKPOINT_SECONDS = 30.0
+POLL_SECONDS = 2.0  # a cluster may have grown
+MAX_DEATHS_IN_A_ROW = 3
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    config: Config
+    witness: Witness | None
+    cost: float = 1.0
+    at: Checkpoint | None = None
+    deaths: int = 0
+    saved: float = field(default_factory=time.monotonic)
+
+
+@dataclass(eq=False)
+class _Lane:
+    """Runs that are trained together: one on a core, and many of one shape on a GPU."""
+
+    queue: deque[Job]  # the waiting runs that may join
+    full_size: int
+    size: int  # smaller after a failure
+    jobs: list[Job] = field(default_factory=list)
+
+
+@dataclass
+class Sweep:
+    pool: Pool
+    store: WritableStore
+    force: bool
+    observer: Observer
+    locks: Mapping[str, str | None]
+    warned: bool = False
+
+    def run(self, jobs: Sequence[Job], together: int) -> dict[str, Run]:
+        self.queues: dict[Hashable, deque[Job]] = {}
+        for job in jobs:
+            self.queues.setdefault(together > 1 and shape_of(job.config), deque()).append(job)
+        self.progress = Progress(len(jobs), self.pool.workers(), self.pool.describe())
+        self.progress.cost_waiting = sum(job.cost for job in jobs)
+        self.lanes: list[_Lane] = []
+        self.slices: dict[Future[list[Checkpoint]], _Lane] = {}
+        self.runs: dict[str, Run] = {}
+        try:
+            self._report()
+            while len(self.runs) < len(jobs):
+                self._open_lanes(together)
+                for future in wait(self.slices, POLL_SECONDS, FIRST_COMPLETED).done:
+                    self._handle(self.slices.pop(future), future)
+        except (KeyboardInterrupt, GroklabError, MemoryError) as error:
+            for job in self._active():
+                self._save_checkpoint(job)
+            if isinstance(error, KeyboardInterrupt):
+                log.warning(
+                    "Interrupted. Finished runs are stored, and the same command continues."
+                )
+            raise
+        return self.runs
+
+    def _open_lanes(self, together: int) -> None:
+        slots, self.progress.workers = self.pool.slots(), self.pool.workers()
+        for queue in self.queues.values():
+            size = min(together, math.ceil(len(queue) / self.progress.workers))
+            while queue and len(self.lanes) < slots:
+                self.lanes.append(_Lane(queue, size, size))
+                self._submit(self.lanes[-1])
+
+    def _submit(self, lane: _Lane) -> None:
+        while lane.queue and len(lane.jobs) < lane.size:
+            lane.jobs += self._begin(lane.queue.popleft())
+        if not lane.jobs:
+            return self.lanes.remove(lane)
+        runs = [(job.config, job.at and job.at.abridged()) for job in lane.jobs[: lane.size]]
+        try:
+            future = self.pool.submit(runs, self.progress.total - self.progress.done)
+        except TrainingError as error:
+            future = failed(error)
+        self.slices[future] = lane
+        return None
+
+    def _begin(self, job: Job) -> list[Job]:
+        self.progress.add_started(job.cost)
+        if self.force:
+            return [job]
+        if run := self.store.finished(job.config.id):
+            self._record(run)  # another sweep on this store got there first
+            return []
+        job.at = starting_point(job.config, self.store, job.witness, extend=not self._lock_of(job))
+        job.saved = time.monotonic()
+        self.progress.continued += job.at is not None
+        return [job]
+
+    def _handle(self, lane: _Lane, future: Future[list[Checkpoint]]) -> None:
+        try:
+            checkpoints = future.result()
+        except (TrainingError, WorkerDiedError) as error:
+            self._fail(lane, error)
+            checkpoints = []
+        for job, at in zip(list(lane.jobs), checkpoints, strict=False):
+            if job.witness:
+                at = replace(at, provenance=at.provenance | {"witness": job.witness})
+            job.at, job.deaths = (at := at.after(job.at)), 0
+            self.store.save_weights(job.config.id, at.saved_weights)
+            at.saved_weights.clear()
+            if at.finished:
+                self._end(lane, job, finished_run(job.config, at, self._lock_of(job)))
+        self._submit(lane)
+        for job in lane.jobs:
+            if time.monotonic() - job.saved >= CHECKPOINT_SECONDS:
+                self._save_checkpoint(job)
+        self._report()
+
+    def _fail(self, lane: _Lane, error: Exception) -> None:
+        """A batch is halved until it fits or the fault is one run's."""
+        if (sent := min(len(lane.jobs), lane.size)) > 1:
+            lane.size = sent // 2
+            return
+        job = lane.jobs[0]
+        job.deaths += 1
+        if isinstance(error, TrainingError) or job.deaths == MAX_DEATHS_IN_A_ROW:
+            self._end(lane, job, crashed_run(job.config, str(error)))
+            lane.size = lane.full_size
+
+    def _end(self, lane: _Lane, job: Job, run: Run) -> None:
+        crashed = run.status == "crashed"
+        # A crash under --force must not replace a result.
+        if not (crashed and self.store.has_finished(run.id)):
+            run = self.store.save(run)
+        if job.at and not crashed and not run.lock:  # a lock fixes its runs' budgets
+            with self._optional():
+                keep_end(job.config, run, job.at, self.store)
+        lane.jobs = [other for other in lane.jobs if other is not job]
+        job.at = None
+        self._record(run)
+
+    def _lock_of(self, job: Job) -> str | None:
+        return self.locks.get(job.config.id)
+
+    def _active(self) -> list[Job]:
+        return [job for lane in self.lanes for job in lane.jobs]
+
+    def _record(self, run: Run) -> None:
+        self.runs[run.id] = run
+        self.progress.add_finished(run)
+        self._report()
+
+    def _save_checkpoint(self, job: Job) -> None:
+        if job.at:
+            with self._optional():
+                job.at.save(self.store.checkpoint_path(job.config.id))
+        job.saved = time.monotonic()
+
+    @contextmanager
+    def _optional(self) -> Iterator[None]:
+        """A checkpoint only saves time later, so a full disk need not end the sweep over one."""
+        try:
+            yield
+        except OSError as error:
+            if not self.warned:
+                log.warning("Cannot save a checkpoint (%s). Training goes on.", error.strerror)
+            self.warned = True
+
+    def _report(self) -> None:
+        self.progress.active = [(job.config, job.at) for job in self._active() if job.at]
+        self.observer(self.progress)

@@ -1,0 +1,247 @@
+"""Arrays to train and test on. Every task becomes a Dataset before it is trained."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groklab.errors import InputError
+
+IGNORED = -100  # a target that is neither trained on nor scored, as in PyTorch
+MAX_CLASSES = 1_000_000
+
+Array = NDArray[Any]
+Targets = Literal["auto", "classes", "numbers"]
+
+
+class Examples(NamedTuple):
+    inputs: Array
+    targets: Array
+
+    def take(self, rows: Array) -> "Examples":
+        return Examples(self.inputs[rows], self.targets[rows])
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model must take and give."""
+
+    inputs: tuple[int, ...]  # the shape of one row
+    tokens: int  # 0 unless the inputs can be read as tokens
+    outputs: int  # classes, or numbers to regress
+    regression: bool = False
+    length: int | None = None  # of a row's targets, if there are several
+
+    @property
+    def features(self) -> int:
+        return math.prod(self.inputs)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.length, self.outputs) if self.length else (self.outputs,)
+
+
+class Dataset:
+    """Inputs and targets, as NumPy arrays, tensors, DataFrames or lists.
+
+    Without a test set, the rows are split by task.train_fraction. Whole-number or text targets
+    are classes, and other numbers are regressed, unless `targets` says "classes" or "numbers".
+    Integer targets of shape [rows, length] are several tokens a row, of which a mask, or the
+    value -100, leaves some out. `classes` is their number, if some never occur.
+    """
+
+    def __init__(
+        self,
+        x_train: Any,
+        y_train: Any,
+        x_test: Any = None,
+        y_test: Any = None,
+        *,
+        mask_train: Any = None,
+        mask_test: Any = None,
+        targets: Targets = "auto",
+        classes: int | None = None,
+    ) -> None:
+        if (x_test is None) != (y_test is None):
+            raise InputError("Give both x_test and y_test, or neither.")
+        parts = [_examples(x_train, y_train, mask_train, "" if x_test is None else "_train")]
+        if x_test is not None:
+            parts.append(_examples(x_test, y_test, mask_test, "_test"))
+        inputs, tokens = _as_inputs(_joined("x", [part.inputs for part in parts]))
+        raw = _joined("y", [part.targets for part in parts])
+        regression = _is_regression(raw, targets)
+        values, outputs = _as_numbers(raw) if regression else _as_classes(raw, classes)
+        length = values.shape[1] if values.ndim > 1 and not regression else None
+        self._signature = Signature(inputs.shape[1:], tokens, outputs, regression, length)
+        edge = len(parts[0].inputs)
+        self._train = Examples(inputs[:edge], values[:edge])
+        self._test = Examples(inputs[edge:], values[edge:])
+
+    @property
+    def x_train(self) -> Array:
+        return self._train.inputs
+
+    @property
+    def y_train(self) -> Array:
+        """Classes from 0, with -100 where masked, or numbers of shape [rows, outputs]."""
+        return self._train.targets
+
+    @property
+    def x_test(self) -> Array:
+        """Empty until the rows are split."""
+        return self._test.inputs
+
+    @property
+    def y_test(self) -> Array:
+        return self._test.targets
+
+    def __repr__(self) -> str:
+        kind = "numbers to regress" if self._signature.regression else "classes"
+        rows = f"{len(self.x_train):,} + {len(self.x_test):,} rows"
+        return (
+            f"<Dataset: {rows} of shape {self._signature.inputs}, {self._signature.outputs} {kind}>"
+        )
+
+
+class Data(Dataset):
+    """A Dataset as groklab itself sees it."""
+
+    def __init__(self, signature: Signature, train: Examples, test: Examples) -> None:
+        self._signature, self._train, self._test = signature, train, test
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        data = cls.__new__(cls)
+        vars(data).update(vars(dataset))
+        return data
+
+    @property
+    def signature(self) -> Signature:
+        return self._signature
+
+    @property
+    def train(self) -> Examples:
+        return self._train
+
+    @property
+    def test(self) -> Examples:
+        return self._test
+
+    def sha256(self) -> str:
+        hasher = hashlib.sha256(f"{self.signature.outputs}".encode())
+        for array in (*self.train, *self.test):
+            hasher.update(f"{array.shape}{array.dtype.name}".encode())
+            hasher.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+        return hasher.hexdigest()
+
+
+def checked_inputs(inputs: Array, signature: Signature) -> Array:
+    """Rows that a model of this signature can be given."""
+    fits, tokens = inputs.shape[1:] == signature.inputs, signature.tokens
+    if not tokens:
+        if not (fits and inputs.dtype.kind in "biuf"):
+            raise InputError(f"Give rows of numbers, each of shape {signature.inputs}.")
+        return inputs.astype(float)
+    if not (fits and inputs.dtype.kind in "iu" and ((inputs >= 0) & (inputs < tokens)).all()):
+        raise InputError(f"Give rows of {signature.features} tokens from 0 to {tokens - 1}.")
+    return inputs
+
+
+def _array(name: str, given: Any) -> Array:
+    if hasattr(given, "detach"):  # a tensor, on any device
+        given = given.detach().cpu()
+    try:
+        array = np.asarray(given)
+        if array.dtype == object:
+            gaps = [i for i, value in np.ndenumerate(array) if value is None or value != value]
+            if gaps and gaps[0]:
+                raise InputError(f"{name} has no value in row {gaps[0][0]}.")
+            array = np.array(array.tolist())
+    except InputError:
+        raise
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{name} is ragged or has gaps. Pad its rows to one length, and mask the padding."
+        ) from None
+    if array.dtype.kind not in "biufUS" or not array.ndim or not array.size:
+        raise InputError(f"{name} must be an array of numbers with a row per example.")
+    return array
+
+
+def _examples(x: Any, y: Any, mask: Any, suffix: str) -> Examples:
+    inputs, targets = _array(f"x{suffix}", x), _array(f"y{suffix}", y)
+    if len(inputs) != len(targets):
+        raise InputError(f"x{suffix} has {len(inputs):,} rows, and y{suffix} has {len(targets):,}.")
+    if inputs.dtype.kind in "US":
+        raise InputError(f"x{suffix} holds text, such as {str(inputs.flat[0])!r}, and not numbers.")
+    for name, array in (("x", inputs), ("y", targets)):
+        if array.dtype.kind == "f" and len(bad := np.argwhere(~np.isfinite(array))):
+            raise InputError(f"{name}{suffix} is {array[tuple(bad[0])]} in row {bad[0][0]}.")
+    if mask is not None:
+        kept = _array(f"mask{suffix}", mask)
+        if kept.shape != targets.shape or targets.ndim != 2 or targets.dtype.kind not in "iu":
+            raise InputError(
+                f"mask{suffix} has shape {kept.shape}, and y{suffix} {targets.shape}. "
+                "A mask goes with integer targets, and both have the shape [rows, length]."
+            )
+        targets = np.where(kept, targets.astype(np.int64), IGNORED)
+    return Examples(inputs, targets[:, 0] if targets.shape[1:] == (1,) else targets)
+
+
+def _joined(name: str, arrays: list[Array]) -> Array:
+    if len({(array.shape[1:], array.dtype.kind in "US") for array in arrays}) > 1:
+        kinds = [f"{array.dtype.name} {list(array.shape)}" for array in arrays]
+        raise InputError(f"{name}_train is {kinds[0]}, and {name}_test is {kinds[1]}.")
+    return np.concatenate(arrays)
+
+
+def _floats(array: Array) -> Array:
+    return array.astype(np.result_type(array.dtype, np.float32), copy=False)
+
+
+def _as_inputs(array: Array) -> tuple[Array, int]:
+    """Unsigned integers are left as numbers, since that is how images are saved."""
+    array = array[:, None] if array.ndim == 1 else array
+    if array.dtype.kind == "i" and array.ndim == 2 and 0 <= array.min() <= array.max() < 2**31 - 1:
+        return array.astype(np.int32), int(array.max()) + 1
+    return _floats(array), 0
+
+
+def _is_regression(targets: Array, stated: Targets) -> bool:
+    if stated not in ("auto", "classes", "numbers"):
+        raise InputError(f"targets={stated!r} must be auto, classes or numbers.")
+    if stated != "auto":
+        return stated == "numbers"
+    return targets.dtype.kind == "f" and (targets.ndim > 1 or bool((targets % 1).any()))
+
+
+def _as_numbers(targets: Array) -> tuple[Array, int]:
+    if targets.dtype.kind in "US":
+        raise InputError("The targets are text, which cannot be regressed.")
+    numbers = _floats(targets).reshape(len(targets), -1)
+    return numbers, numbers.shape[1]
+
+
+def _as_classes(targets: Array, classes: int | None) -> tuple[Array, int]:
+    """Tokens and stated classes keep their numbers. Others are numbered in ascending order."""
+    if targets.ndim == 1 and classes is None:
+        distinct, targets = np.unique(targets, return_inverse=True)
+        classes = len(distinct)
+    elif targets.ndim > 2 or targets.dtype.kind in "US" or (targets % 1).any():
+        raise InputError("These targets must be whole numbers of shape [rows] or [rows, length].")
+    counted = (targets != IGNORED).reshape(len(targets), -1)
+    if not counted.any(axis=1).all():
+        raise InputError(f"Every target of row {counted.any(axis=1).argmin()} is masked.")
+    used = targets[counted.reshape(targets.shape)]
+    classes = int(used.max()) + 1 if classes is None else classes
+    if used.min() < 0 or used.max() >= classes:
+        found = f"from {used.min()} to {used.max()}"
+        raise InputError(f"The targets run {found}, and classes from 0 to {classes - 1}.")
+    if classes < 2:
+        raise InputError("Every row has the same target.")
+    if classes > MAX_CLASSES:
+        raise InputError(f"There are {classes:,} classes, over the limit of {MAX_CLASSES:,}.")
+    return targets.astype(np.int32), int(classes)
