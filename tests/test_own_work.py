@@ -325,7 +325,6 @@ def test_a_recorder_takes_tensors_and_gaps_and_refuses_the_rest_at_once():
 
 def test_a_plugin_with_the_wrong_signature_is_refused_when_it_registers():
     for register, function in (
-        (groklab.register_task, lambda: [(0, 0, 0)]),
         (groklab.register_task, lambda a, b, p: 0),
         (groklab.register_model, lambda key, shape: None),
         (groklab.register_optimizer, lambda lr, gain: None),

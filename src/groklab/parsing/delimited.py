@@ -38,4 +38,6 @@ def find_dialect(text: str) -> Dialect:
     # The comma loses a near tie: beside another separator, it is a decimal comma or in a title.
     most = max(lines for lines, _, _ in fits.values())
     separator = next(s for s, (lines, _, _) in fits.items() if lines >= 0.6 * most)
+    if not most:  # as numpy.savetxt writes it
+        return Dialect(" ", fit(" ")[2])
     return Dialect(separator, fits[separator][2])

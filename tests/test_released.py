@@ -1,0 +1,52 @@
+"""What release a64f517 stored, and the program that made it, under today's code."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import groklab
+from groklab.engine.loop import advance
+from groklab.runs.run import columns_of
+from tests.helpers import ROOT, assert_close, cli, config_of
+
+TINY = "task.p=5", "model.width=4"
+
+
+@pytest.fixture(autouse=True)
+def released():
+    shutil.copytree(ROOT / "tests" / "released", ".", dirs_exist_ok=True)
+
+
+def test_its_program_finds_every_run_and_trains_none():
+    before = {path: path.read_bytes() for path in Path("runs").glob("*.jsonl")}
+    done = subprocess.run([sys.executable, "program.py"], capture_output=True, check=True)
+    assert json.loads(done.stdout) == json.loads(Path("ids.json").read_text())
+    assert {path: path.read_bytes() for path in Path("runs").glob("*.jsonl")} == before
+
+
+def test_its_study_verifies_with_the_plugin_and_its_ledger_is_left_alone():
+    ledger = Path("study/ledger.json").read_bytes()
+    for command in ("verify", "run", "report", "verify"):
+        arguments = [sys.executable, "-m", "groklab", "study", command, "study"]
+        subprocess.run([*arguments, "--plugin", "program.py"], check=True)
+    assert Path("study/ledger.json").read_bytes() == ledger
+
+
+def test_its_table_and_weights_open_without_the_original_file():
+    Path("table.csv").unlink()
+    (run,) = groklab.Store().runs("measure.save_weights=end")
+    assert groklab.logits(run.id, [[2, 1]]).shape == (1, 2)
+    assert cli("runs", "--json").code == 0
+
+
+def test_its_checkpoint_continues_to_a_larger_budget():
+    specs = *TINY, "train.batch_size=4", "intervention.grokfast=2", "train.steps=12"
+    (short,) = groklab.Store().runs("intervention.grokfast=2")
+    longer, fresh = groklab.train(*specs), advance(config_of(*specs))
+    assert longer.seconds > short.seconds
+    assert columns_of(longer)["train_loss"][:7] == columns_of(short)["train_loss"]
+    assert_close(columns_of(longer)["train_loss"], fresh.trace["train_loss"], 1e-5)
