@@ -18,13 +18,8 @@ import groklab
 from groklab.logs import formats
 from groklab.logs.numbers import to_numbers
 from tests.helpers import cli
+from tests.logs import LATER, LOG, OTHER, STEPS, TEST, TRAIN, csv, imported, labels, milestones
 
-STEPS = [0, 100, 200, 500, 1000, 1200, 1500]
-TRAIN = [0.01, 0.6, 0.995, 1.0, 1.0, 1.0, 1.0]
-TEST = [0.01, 0.008, 0.02, 0.125, 0.9, 0.975, 0.99]
-LATER = [0.01, 0.009, 0.01, 0.05, 0.2, 0.5, 0.96]  # a second run, which groks at 1500
-LOG = pd.DataFrame({"step": STEPS, "train_acc": TRAIN, "test_acc": TEST})
-OTHER = LOG.assign(test_acc=LATER)
 LISTS, CSV = LOG.to_dict("list"), LOG.to_csv(index=False)
 PERCENT = LOG * [1, 100, 100]
 LONG = LOG.melt("step", var_name="metric")
@@ -35,10 +30,6 @@ SHIFTED = OTHER.assign(step=[50, 150, 250, 550, 1050, 1250, 1501])  # shares no 
 RESULTS = pd.DataFrame(
     {"steps": [900, 4000, 700, 2500], "train_acc": 1, "test_acc": [1, 0.2, 1, 1]}
 )
-
-
-def csv(frame, **options):
-    return frame.to_csv(index=False, **options)
 
 
 def named(*names):
@@ -75,21 +66,6 @@ def trainer_state():
     control = {"TrainerControl": {"args": {"should_log": False}, "attributes": {}}}
     state = {"best_metric": None, "epoch": 187.5, "global_step": 1500, "eval_steps": 100}
     return state | {"log_history": history, "max_steps": 1500, "stateful_callbacks": control}
-
-
-def imported(content, *flags, suffix=None):
-    if isinstance(content, dict | list):
-        content, suffix = json.dumps(content), ".json"
-    if isinstance(content, bytes):
-        suffix = ".npz" if content.startswith(b"PK") else ".parquet"
-    path = Path("log" + (suffix or (".jsonl" if content[:1] in "{[" and content else ".csv")))
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return cli("import", path, *flags, "--json")
-
-
-def milestones(result):
-    assert result.code == 0, result.err
-    return [(run["t_mem"], run["t_gen"]) for run in result.json]
 
 
 ONE_RUN = {
@@ -338,10 +314,11 @@ def test_an_unclear_log_names_the_candidates_and_the_flag_that_settles_it(conten
 
 
 BAD = {
-    "empty": ("", "no table"),
+    "empty": ("", "neither a table"),
     "header only": (CSV.split("\n")[0] + "\n", "no rows"),
     "text in a cell": (CSV.replace("0.125", "oops"), "'oops'"),
-    "ragged": (CSV.replace("0.125", "0.125,7"), "has 4 cells"),
+    "ragged": (CSV.replace("0.125", "0.125,7"), "'500,1.0,0.125,7' has more cells"),
+    "a lost cell": (CSV.replace("500,1.0,0.125", "500,0.125"), "'500,0.125' has fewer cells"),
     "broken line": (lines(LOG).replace("}", "", 1), "line 1"),
     "counts": (csv(LOG * [1, 500, 500]), "outside 0 to 100"),
     "mixed units": (csv(LOG * [1, 1, 100]), "units differ"),
@@ -464,12 +441,6 @@ def test_gzip_is_read_up_to_the_limit(monkeypatch):
     assert "cannot be read" in cli("import", "cut.csv.gz").err
     monkeypatch.setattr(formats, "MAX_BYTES", 200)
     assert "once unpacked" in cli("import", "log.jsonl.gz").err
-
-
-def labels(result):
-    assert result.code == 0, result.err
-    configs = [run["config"] for run in result.json]
-    return [c.get("extra", {}) | {key: c[key] for key in c.keys() & {"seed"}} for c in configs]
 
 
 @pytest.mark.parametrize(("name", "interleaved"), [("run", False), ("run", True), ("gain", False)])

@@ -1,51 +1,86 @@
 """Logs of runs that were trained outside groklab."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from groklab.api.destination import Destination, Place
 from groklab.api.training import Spec
+from groklab.errors import InputError
 from groklab.runs.collection import Runs
 from groklab.runs.imported import imported_run
 from groklab.runs.store import DEFAULT_STORE
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from groklab.logs.columns import Flags
+    from groklab.logs.reading import Log
+
 log = logging.getLogger(__name__)
+
+LOSSES_ONLY = (
+    "it has losses and no accuracy. Give the losses that mark its milestones, as in "
+    "train.mem_loss=0.01 train.gen_loss=0.01, or name its accuracy with --test-acc COLUMN."
+)
 
 
 def import_logs(
-    files: str | Path | Iterable[str | Path],
+    files: "str | Path | DataFrame | Iterable[str | Path | DataFrame]",
     *specs: Spec,
     store: Place = DEFAULT_STORE,
     step: str | None = None,
     train_acc: str | None = None,
     test_acc: str | None = None,
+    train_loss: str | None = None,
+    test_loss: str | None = None,
     norm: str | None = None,
     run: str | None = None,
     steps_per_epoch: float | None = None,
     accuracy: Literal["fraction", "percent"] | None = None,
 ) -> Runs:
-    """Read training logs into a store or a locked study. Nothing is stored unless all can be.
+    """Read logs or DataFrames into a store or a locked study. Nothing is stored unless all can be.
 
     `specs` attach a config: whole if they name a preset, and otherwise only the keys given.
     What was chosen is logged as a warning, and kept in each run's provenance["notes"].
     """
-    from groklab.logs.columns import Flags
-    from groklab.logs.reading import read_log
+    from pandas import DataFrame
 
-    columns = {"step": step, "train_acc": train_acc, "test_acc": test_acc, "norm": norm, "run": run}
-    flags = Flags(**columns, steps_per_epoch=steps_per_epoch, accuracy=accuracy)
+    from groklab.logs.columns import Flags
+
+    columns = {"step": step, "train_acc": train_acc, "test_acc": test_acc, "norm": norm}
+    columns |= {"train_loss": train_loss, "test_loss": test_loss}
+    given = {flag: str(name) for flag, name in columns.items() if name not in (None, "")}
+    flags = Flags(columns=given, run=run, steps_per_epoch=steps_per_epoch, accuracy=accuracy)
     target, arrivals = Destination(store, specs), []
-    for file in [files] if isinstance(files, str | Path) else files:
-        path = Path(file).expanduser()
-        found = read_log(path, flags)
+    is_many = isinstance(files, Iterable) and not isinstance(files, str | DataFrame | Mapping)
+    for file in files if is_many else [files]:  # type: ignore[union-attr]
+        if isinstance(file, DataFrame):
+            shown = source = "DataFrame"
+        elif isinstance(file, str | PathLike):
+            shown = str(file := Path(file).expanduser())
+            # Lightning calls every log metrics.csv, so the folder is part of the name.
+            source = f"{file.parent.name}/{file.name}" if file.parent.name else file.name
+        else:
+            raise InputError(f"A log must be a path or a DataFrame, not {type(file).__name__}.")
+        found = _read(file, shown, flags)
         configs = target.configs(found)
-        log.warning("%s", "\n  ".join([f"{path}:", *found.notes]))
-        # Lightning calls every log metrics.csv, so the folder is part of the name.
-        source = f"{path.parent.name}/{path.name}" if path.parent.name else path.name
         for logged, config in zip(found.runs, configs, strict=True):
+            if "test_acc" not in logged.curves and config.settings.get("train.gen_loss") is None:
+                raise InputError(f"{shown}: {LOSSES_ONLY}")
             made = imported_run(config, logged.trace, logged.time_unit, source)
             made.provenance["notes"] = found.notes
             arrivals.append((config, made))
+        log.warning("%s", "\n  ".join([f"{shown}:", *found.notes]))
     return Runs(target.save(arrivals))
+
+
+def _read(source: "Path | DataFrame", shown: str, flags: "Flags") -> "Log":
+    from groklab.logs.reading import read_log
+
+    try:
+        return read_log(source, flags)
+    except InputError as error:
+        raise InputError(f"{shown}: {str(error).rstrip('.')}.") from None

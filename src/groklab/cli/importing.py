@@ -34,13 +34,15 @@ def import_(
     ] = DEFAULT_STORE,
     step: Annotated[str | None, _column("The step axis, or 'row' to count rows.")] = None,
     train_acc: Annotated[str | None, _column("The training accuracy, or 'none'.")] = None,
-    test_acc: Annotated[str | None, _column("The test accuracy.")] = None,
+    test_acc: Annotated[str | None, _column("The test accuracy, or 'none'.")] = None,
+    train_loss: Annotated[str | None, _column("The training loss, or 'none'.")] = None,
+    test_loss: Annotated[str | None, _column("The test loss, or 'none'.")] = None,
     norm: Annotated[str | None, _column("The weight norm, or 'none'.")] = None,
     run: Annotated[
         str | None, _column("What tells runs apart, or 'none'. Commas join several.")
     ] = None,
     steps_per_epoch: Annotated[
-        float | None, Option(metavar="N", help="Turns epochs into steps.")
+        float | None, Option(metavar="N", help="Turns epochs, or W&B's calls to log, into steps.")
     ] = None,
     accuracy: Annotated[
         str | None, Option(metavar="UNIT", help="percent or fraction, where the log is unclear.")
@@ -55,6 +57,7 @@ def import_(
     if not files or len(bases) > 1:
         raise InputError("`groklab import` takes one or more logs, and at most one preset or TOML.")
     flags: dict[str, Any] = {"step": step, "train_acc": train_acc, "test_acc": test_acc}
-    flags |= {"norm": norm, "run": run, "steps_per_epoch": steps_per_epoch, "accuracy": accuracy}
+    flags |= {"train_loss": train_loss, "test_loss": test_loss, "norm": norm, "run": run}
+    flags |= {"steps_per_epoch": steps_per_epoch, "accuracy": accuracy}
     runs = import_logs(files, *bases, *keys, store=store, **flags)
     print_json([r.to_dict() for r in runs]) if as_json else print_table(run_table(runs))

@@ -1,41 +1,33 @@
-"""Puts one run's rows in order of their steps, with one value per step in each column."""
+"""Puts one run's rows in order of their steps. Curves are a frame of floats, with "step"."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 
 import numpy as np
-
-from groklab.errors import InputError
-from groklab.logs.numbers import Floats
-
-Columns = dict[str, Floats]  # with "step"
-
-_ACCURACIES = ("train_acc", "test_acc")
+import pandas as pd
 
 
-def take(columns: Columns, rows: np.ndarray | slice) -> Columns:
-    return {key: values[rows] for key, values in columns.items()}
+def judged(keys: Collection[str] | pd.DataFrame) -> list[str]:
+    """What milestones are read from: the accuracies, or else the losses. The test's is last."""
+    kind = "acc" if "test_acc" in keys else "loss"
+    return [key for key in (f"train_{kind}", f"test_{kind}") if key in keys]
 
 
-def first_clash(columns: Columns) -> float | None:
-    """A step at which an accuracy has two different values."""
-    for key in columns.keys() & _ACCURACIES:
-        present = np.isfinite(columns[key])
-        order = np.argsort(columns["step"][present], kind="stable")
-        steps, values = columns["step"][present][order], columns[key][present][order]
-        if (clashes := (np.diff(steps) == 0) & (np.diff(values) != 0)).any():
-            return float(steps[1:][clashes][0])
-    return None
+def tested(curves: pd.DataFrame) -> np.ndarray:
+    return np.isfinite(curves[judged(curves)[-1]].to_numpy())
 
 
-def _setbacks(columns: Columns) -> list[int]:
-    """The rows at which the test accuracy's step goes back, each with the rows that lead to it."""
-    rows = np.flatnonzero(np.isfinite(columns["test_acc"]))
-    steps, starts = columns["step"], []
-    for place in np.flatnonzero(np.diff(steps[rows]) < 0):
-        between = steps[rows[place] : rows[place + 1] + 1]
-        starts.append(int(rows[place] + np.flatnonzero(np.diff(between) < 0)[0] + 1))
-    return starts
+def first_clash(curves: pd.DataFrame) -> float | None:
+    """A step at which a curve has two different values."""
+    by_step = curves[curves["step"].duplicated(keep=False)].groupby("step")[judged(curves)]
+    return min(by_step.max().index[(by_step.max() > by_step.min()).any(axis=1)], default=None)
+
+
+def _setbacks(curves: pd.DataFrame) -> list[int]:
+    """The rows at which the test curve's step goes back, each with the rows that lead to it."""
+    rows, steps = np.flatnonzero(tested(curves)), curves["step"].to_numpy()
+    falls = np.flatnonzero(np.diff(steps) < 0)
+    return list(falls[np.searchsorted(falls, rows[:-1][np.diff(steps[rows]) < 0])] + 1)
 
 
 def starts_afresh(steps: np.ndarray, first: float) -> bool:
@@ -44,14 +36,12 @@ def starts_afresh(steps: np.ndarray, first: float) -> bool:
     return bool(steps.min() <= max(first, np.median(gaps) if len(gaps) else 0))
 
 
-def _on_other_grids(columns: Columns, starts: list[int]) -> bool:
+def _on_other_grids(curves: pd.DataFrame, starts: list[int]) -> bool:
     """Whether the stretches are runs that share no step to clash on, and not rows out of order."""
-    tested = np.where(np.isfinite(columns["test_acc"]), columns["step"], np.nan)
-    spelled = [f"{step:.0f}" for step in tested[np.isfinite(tested)][:1000]]
-    if spelled == sorted(spelled):  # as text, where 1000 comes before 200
-        return False
-    stretches = (part[np.isfinite(part)] for part in np.split(tested, starts))
-    return all(
+    steps = np.where(tested(curves), curves["step"], np.nan)
+    as_text = [f"{step:.0f}" for step in steps[tested(curves)][:1000]]  # 1000 comes before 200
+    stretches = (part[np.isfinite(part)] for part in np.split(steps, starts))
+    return as_text != sorted(as_text) and all(
         min(len(np.setdiff1d(one, other)), len(np.setdiff1d(other, one))) > 1
         and other.max() > one.min()
         and starts_afresh(other, one.min())
@@ -59,59 +49,49 @@ def _on_other_grids(columns: Columns, starts: list[int]) -> bool:
     )
 
 
-def _is_another_run(earlier: np.ndarray, later: np.ndarray) -> bool:
-    """A run that resumes from its first checkpoint repeats the steps that it had logged."""
-    end = min(earlier.max(), later.max())
-    overlap = set(earlier[(earlier >= later[0]) & (earlier <= end)])
-    resumes = later[0] > earlier.min() and overlap == set(later[later <= end])
-    return starts_afresh(later, earlier.min()) and not resumes
+def _is_another_run(earlier: pd.DataFrame, later: pd.DataFrame) -> bool:
+    """A resumed run takes up its curves where they were. A new one begins as the first began."""
+    old, new = (part.groupby("step")[judged(part)].last() for part in (earlier, later))
+    gaps = (new - old.reindex(old.index.union(new.index)).ffill()).loc[: old.index[-1]].abs()
+    gaps /= max(old.max().max(), new.max().max())
+    if starts_afresh(new.index.to_numpy(), old.index[0]):
+        # From its first checkpoint, a run retraces the steps that it had logged, and goes further.
+        retraces = new.index[new.index <= old.index[-1]].equals(old.loc[new.index[0] :].index)
+        return not (retraces and new.index[0] > old.index[0]) or (
+            new.index[-1] <= old.index[-1] or (gaps > 0.1).any(axis=None).item()
+        )
+    restart = (new.bfill().iloc[0] - old.bfill().iloc[0]).abs() / old.max().max()
+    return bool((gaps.bfill().iloc[0] > 0.25).any() and not (restart > 0.2).any())
 
 
-def without_padding(columns: Columns, notes: list[str]) -> Columns:
+def without_padding(curves: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     """An array that was allocated in advance ends in zeros, if its run stopped early."""
-    values = {key: column for key, column in columns.items() if key != "step"}
-    blank = np.logical_and.reduce([np.nan_to_num(column) == 0 for column in values.values()])
+    values = curves.drop(columns="step").to_numpy()
     # A test accuracy of 0 is common, and so is a training accuracy of 0 beside a lost loss.
-    idle = (values.get("train_acc", 1) == 0) & (values.get("train_loss", 0) == 0)
-    blank &= (columns["step"] == 0) | idle
-    padding = np.zeros(len(blank), bool)
-    for present in map(np.isfinite, values.values()):
-        end = np.flatnonzero(present & ~blank).max(initial=-1) + 1
-        padding[end:] |= present[end:]
-    if not padding.any():
-        return columns
-    notes.append("Skipped zeros that pad the end of a run, or fill a whole one.")
-    return take(columns, ~padding)
+    idle = curves.get("train_acc", 1 if "test_acc" in curves else curves["test_loss"]) == 0
+    idle = (curves["step"] == 0) | (idle & (curves.get("train_loss", 0) == 0))
+    blank = (np.nan_to_num(values) == 0).all(axis=1) & idle.to_numpy()
+    goes_on = np.logical_or.accumulate((np.isfinite(values) & ~blank[:, None])[::-1])[::-1]
+    if (padding := (np.isfinite(values) & ~goes_on).any(axis=1)).any():
+        notes.append("Skipped zeros that pad the end of a run, or fill a whole one.")
+    return curves.loc[~padding]
 
 
-def attempts(columns: Columns, notes: list[str]) -> Iterator[Columns]:
-    """A log that goes back to its start holds another run. One that goes part way was resumed."""
-    steps = columns["step"]
-    starts = _setbacks(columns)
-    if first_clash(columns) is None and not _on_other_grids(columns, starts):
+def attempts(curves: pd.DataFrame, notes: list[str]) -> Iterator[pd.DataFrame]:
+    """The runs that follow one another in a log. Where one was resumed, the later rows win."""
+    starts = _setbacks(curves)
+    if starts and first_clash(curves) is None and not _on_other_grids(curves, starts):
         starts = []
-    kept = np.arange(starts[0] if starts else len(steps))
-    for start, end in zip(starts, [*starts[1:], len(steps)], strict=False):
-        if end - start == 1 and end == len(steps):
-            notes.append(f"Skipped the last row, whose step goes back to {steps[start]:g}.")
-        elif _is_another_run(steps[kept], steps[start:end]):
-            notes.append(f"The steps start again after {steps[kept].max():g}: read as another run.")
-            yield take(columns, kept)
-            kept = np.arange(start, end)
+    kept, *stretches = (curves.iloc[a:b] for a, b in pairwise([0, *starts, len(curves)]))
+    for later in stretches:
+        first, end = later["step"].iloc[0], kept["step"].max()
+        if len(later) == 1 and later is stretches[-1]:
+            notes.append(f"Skipped the last row, whose step goes back to {first:g}.")
+        elif _is_another_run(kept, later):
+            notes.append(f"The steps start again after {end:g}: read as another run.")
+            yield kept
+            kept = later
         else:
-            notes.append(f"The run resumes at {steps[start]:g}. Kept the later rows from there on.")
-            kept = np.concatenate([kept[steps[kept] < steps[start]], np.arange(start, end)])
-    yield take(columns, kept)
-
-
-def merged(columns: Columns, advice: str) -> Columns:
-    """Rows of one step become one row, as Lightning's separate training and validation rows."""
-    if (step := first_clash(columns)) is not None:
-        raise InputError(f"it has different accuracies at the same step, {step:g}. {advice}")
-    steps, places = np.unique(columns["step"], return_inverse=True)
-    trace = {"step": steps}
-    for key in (key for key in columns if key != "step"):
-        present = np.isfinite(columns[key])
-        trace[key] = np.full(len(steps), np.nan)
-        trace[key][places[present]] = columns[key][present]
-    return trace
+            notes.append(f"The run resumes at {first:g}. Kept the later rows from there on.")
+            kept = pd.concat([kept[kept["step"] < first], later])
+    yield kept

@@ -4,11 +4,14 @@ import csv
 import gzip
 import io
 import json
-import zipfile
+import re
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import pandas as pd
@@ -16,76 +19,94 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from groklab.errors import InputError
-from groklab.files import read_text
-from groklab.logs.events import read_events
-from groklab.logs.nested import records_frame, tree_frame, without_lists
+from groklab.logs.folders import read_events, read_mlflow
+from groklab.logs.headers import is_number
+from groklab.logs.names import MEASURES, RUN_LABEL, parse_name, spelled
+from groklab.logs.nested import flat_frame, stacked_runs, tree_frame
+from groklab.logs.printed import read_printed
 from groklab.logs.text_tables import read_delimited
 
 MAX_BYTES = 500_000_000
 CHUNK_RECORDS = 50_000
+SAMPLE_CHARACTERS = 300_000
 
-_DAMAGE = (
-    *(pa.ArrowException, zipfile.BadZipFile, zlib.error, csv.Error),
-    *(ValueError, OSError, EOFError, RecursionError),
-)
+_DAMAGE = (pa.ArrowException, BadZipFile, zlib.error, csv.Error, ValueError, OSError, EOFError)
+_NO_METRIC = re.compile(r"/\.|/(artifacts|params|tags)/")
 
 
-def _check_size(size: int, when: str = "") -> None:
+def _check_size(size: int, when: str = " once unpacked") -> None:
     if size > MAX_BYTES:
         raise InputError(f"it is over the limit of {MAX_BYTES:,} bytes for a log{when}")
 
 
-def _json_lines(text: str, notes: list[str]) -> pd.DataFrame:
-    if text[:100].lstrip().startswith("["):
-        return tree_frame(json.loads(text), notes)
+def _table_or_printed(text: str, notes: list[str]) -> pd.DataFrame:
+    """Output may hold a table and printed values. The one with more rows is the curve."""
+    sample = text[:SAMPLE_CHARACTERS]
+    if len(printed := read_printed(sample, [])) < 2:
+        return read_delimited(text, notes)
+    with suppress(ValueError):
+        table = read_delimited(sample, [])
+        numeric = [name for name in table.columns if any(map(is_number, table[name][:50]))]
+        known = [
+            n for n in numeric if n.isdigit() or (parse_name(n).metric and parse_name(n).is_plain)
+        ]
+        if len(table) >= len(printed) and (len(known) > 1 or "value" in map(spelled, numeric)):
+            return read_delimited(text, notes)
+    return read_printed(text, notes)
 
-    def records() -> Any:
+
+def _notebook(text: str, notes: list[str]) -> pd.DataFrame:
+    """What its cells printed, and the tables that they showed."""
+    shown = ""
+    try:
+        for output in (o for cell in json.loads(text)["cells"] for o in cell.get("outputs", ())):
+            data = output.get("data", {})
+            tables = "".join(
+                re.findall(r"(?s)<table.*?</table>", "".join(data.get("text/html", "")))
+            )
+            rows = re.sub(r"\s*</t[dh]>\s*", "|", tables.replace("\n", "")).replace("</tr>", "\n")
+            plain = re.sub(r"<[^>]*>", "", rows) or [*data.get("text/plain", ""), "\n"]
+            shown += "".join(output.get("text", plain))
+    except (KeyError, TypeError, AttributeError):
+        raise InputError("it is not a notebook of format 4") from None
+    if not shown.strip():
+        raise InputError("its cells have no output. Run the notebook, and save it")
+    return _table_or_printed(shown.replace("\r", "\n"), notes)
+
+
+def _json_lines(text: str, notes: list[str]) -> pd.DataFrame:
+    def records() -> Iterator[dict[str, Any]]:
         for number, line in enumerate(io.BytesIO(text.encode()), 1):
             try:
-                record = json.loads(line) if line.strip() else {}
-            except json.JSONDecodeError as error:
+                yield {**json.loads(line)} if line.strip() else {}
+            except (json.JSONDecodeError, TypeError):
                 if number <= text.rstrip().count("\n"):
-                    raise InputError(f"line {number} is not JSON: {error.msg}") from None
+                    raise InputError(f"line {number} is not a JSON object") from None
                 notes.append(f"Skipped line {number}, the last, which is cut short.")
-                return
-            if not isinstance(record, dict):
-                raise InputError(f"line {number} is not a JSON object")
-            yield record
 
+    if text[:100].lstrip().startswith("["):
+        return tree_frame(json.loads(text))
     stream = records()
-    frames: list[pd.DataFrame] = []
-    while chunk := list(islice(stream, CHUNK_RECORDS)):
-        if len(chunk) < CHUNK_RECORDS and not frames:
-            return tree_frame(chunk, notes)  # each line may be a whole run
-        frames.append(records_frame(chunk))
-    return pd.concat(frames or [pd.DataFrame()], ignore_index=True)
+    chunks = iter(lambda: list(islice(stream, CHUNK_RECORDS)), [])
+    return pd.concat([*map(tree_frame, chunks)] or [pd.DataFrame()], ignore_index=True)
 
 
 def _json(text: str, notes: list[str]) -> pd.DataFrame:
     try:
-        return tree_frame(json.loads(text), notes)
+        return tree_frame(json.loads(text))
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             return _json_lines(text, notes)
         raise InputError(f"it is not valid JSON: {error}") from None
 
 
-def _parquet(path: Path) -> pd.DataFrame:
+def _parquet(path: Path, notes: list[str]) -> pd.DataFrame:
     file = pyarrow.parquet.ParquetFile(path)
-    _check_size(8 * file.metadata.num_rows * file.metadata.num_columns, " once unpacked")
-    frame: pd.DataFrame = file.read().flatten().to_pandas(ignore_metadata=True)
-    # pandas stores an evenly spaced index as a range in the metadata, and not as a column.
-    for index in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict) and (index["name"] or index["step"] != 1):
-            name = index["name"] or "index"
-            if name not in frame:
-                frame[name] = range(index["start"], index["stop"], index["step"])
-    return without_lists(frame)
+    _check_size(8 * file.metadata.num_rows * file.metadata.num_columns)
+    return flat_frame(file.read().flatten().to_pandas())
 
 
 def _npz(path: Path, notes: list[str]) -> pd.DataFrame:
-    with zipfile.ZipFile(path) as archive:
-        _check_size(sum(member.file_size for member in archive.infolist()), " once unpacked")
     arrays: dict[str, Any] = {}
     with np.load(path, allow_pickle=False) as file:
         for name in file.files:
@@ -94,54 +115,68 @@ def _npz(path: Path, notes: list[str]) -> pd.DataFrame:
             except ValueError:
                 notes.append(f"Skipped {name}, which only pickle could read.")
                 continue
-            if array.dtype.names:
-                arrays |= {field: array[field] for field in array.dtype.names}
-            else:
-                arrays[name] = array if array.ndim else array.item()
-    return tree_frame(arrays, notes)
+            fields = {field: array[field] for field in array.dtype.names or ()}
+            arrays |= fields or {name: array if array.ndim else array.item()}
+    return tree_frame(arrays)
 
 
-def _events(path: Path) -> pd.DataFrame:
-    files = sorted(path.rglob("*tfevents*")) if path.is_dir() else [path]
-    if not files:
-        raise InputError("it is a folder without TensorBoard events. Name the log files in it")
-    _check_size(sum(file.stat().st_size for file in files))
-    return read_events(files, path if path.is_dir() else path.parent)
+def _workbook(path: Path, notes: list[str]) -> pd.DataFrame:
+    """Each sheet with a curve is a run, or a split."""
+    with pd.ExcelFile(path, engine="openpyxl") as file:
+        _check_size(sum(8 * (s.max_row or 0) * (s.max_column or 0) for s in file.book.worksheets))
+        sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=object)
+    texts = {n: s.to_csv(sep="\t", header=False, index=False) for n, s in sheets.items() if len(s)}
+    curves = [
+        name
+        for name, text in texts.items()
+        if len(sheets[name]) > 2 and parse_name(text[:2000]).metric in MEASURES
+        if sheets[name].map(lambda cell: isinstance(cell, float) and cell == cell).sum().sum() > 2
+    ] or list(texts)[:1]
+    if others := [repr(name) for name in texts if name not in curves]:
+        notes.append(f"Skipped the sheets with no curve: {', '.join(others)}.")
+    tables = {name: (_table_or_printed(texts[name], notes), {}) for name in curves}
+    return stacked_runs(tables, RUN_LABEL)
 
 
-def _gunzipped(path: Path) -> str:
-    with gzip.open(path, "rt", encoding="utf-8-sig") as file:
-        text = file.read(MAX_BYTES + 1)
-    _check_size(len(text), " once unpacked")
-    return text
+def _folder(path: Path, notes: list[str]) -> pd.DataFrame:
+    found = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    events = [file for file in found if "tfevents" in file.name]
+    places = {file: (path.resolve().name, *file.relative_to(path).parts) for file in found}
+    metrics = [
+        f for f, p in places.items() if "metrics" in p[:-1] and not _NO_METRIC.search("/".join(p))
+    ]
+    if not (events or metrics):
+        raise InputError("it is a folder without TensorBoard or MLflow logs. Name the files in it")
+    _check_size(sum(file.stat().st_size for file in events or metrics), "")
+    if events:
+        return read_events(events, path if path.is_dir() else path.parent, notes)
+    return read_mlflow([file.resolve() for file in metrics], notes)
 
 
-_TEXT_READERS = {
-    **dict.fromkeys((".csv", ".tsv", ".txt", ".log", ".dat"), read_delimited),
-    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
-    ".json": _json,
-}
+_READERS = {".parquet": _parquet, ".npz": _npz, ".xlsx": _workbook}
+_TEXT_READERS = {".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines, ".ipynb": _notebook}
 
 
 def read_frame(path: Path, notes: list[str]) -> pd.DataFrame:
-    suffix = path.suffix.lower()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if not path.exists():
         raise InputError("there is no such file")
-    _check_size(path.stat().st_size)
+    _check_size(path.stat().st_size, "")
     try:
-        if path.is_dir() or "tfevents" in path.name:
-            return _events(path)
-        if suffix in _TEXT_READERS:
-            return _TEXT_READERS[suffix](read_text(path, MAX_BYTES), notes)
-        if suffix == ".gz" and (packed := Path(path.stem).suffix.lower()) in _TEXT_READERS:
-            return _TEXT_READERS[packed](_gunzipped(path), notes)
-        if suffix in (".parquet", ".npz"):
-            return _parquet(path) if suffix == ".parquet" else _npz(path, notes)
+        if suffix in (".npz", ".xlsx"):
+            with ZipFile(path) as archive:
+                _check_size(sum(member.file_size for member in archive.infolist()))
+        if reader := _folder if path.is_dir() or "tfevents" in path.name else _READERS.get(suffix):
+            return reader(path, notes)
+        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            _check_size(len(text := file.read(MAX_BYTES + 1)))
+        return _TEXT_READERS.get(suffix, _table_or_printed)(text, notes)
     except InputError:
         raise
-    except _DAMAGE as error:
+    except UnicodeDecodeError:
+        raise InputError(
+            f"it is not UTF-8 text. Save it as that, or as {', '.join(_READERS)}"
+        ) from None
+    except (*_DAMAGE, RecursionError, SyntaxError, KeyError) as error:
         raise InputError(f"it cannot be read as {suffix or 'a log'}: {error}") from error
-    known = ", ".join([*_TEXT_READERS, ".parquet", ".npz"])
-    raise InputError(
-        f"a log must be TensorBoard events, or end in one of: {known}. Text may add .gz"
-    )

@@ -1,10 +1,12 @@
 """Finds the header of a delimited log, among titles and over one line or several."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import takewhile, zip_longest
 
 from groklab.errors import InputError
-from groklab.logs.names import parse_name
+from groklab.logs.names import AXES, parse_name
+from groklab.logs.numbers import GAPS
 from groklab.parsing.delimited import Line
 
 
@@ -16,22 +18,8 @@ def _is_text(line: Line) -> bool:
     return not any(map(is_number, line[1]))
 
 
-def _main_line(lines: list[Line]) -> Line:
-    """The line above the numbers that names most. Those before it are titles."""
-
-    def rank(line: Line) -> tuple[bool, int, int]:
-        cells = [cell for cell in line[1] if cell and not is_number(cell)]
-        return _is_text(line), sum(bool(parse_name(c).metric) for c in cells), len(cells)
-
-    rows = [(number, cells) for number, cells in lines if len(cells) > 1]
-    if not rows:
-        raise InputError("it has no table with a header and several columns")
-    above = next((i for i, (_, c) in enumerate(rows) if 2 * sum(map(is_number, c)) >= len(c)), 0)
-    top = [line for line in rows[: above + 1] if 2 * len(line[1]) > len(rows[above][1])]
-    named = [line for line in top if any(parse_name(cell).metric for cell in line[1])]
-    if named == top[-1:] and len(top) > 1:
-        return top[-2]  # metrics are named down the side, or as values
-    return max(named or top[:1], key=rank)
+def _metrics(line: Line) -> int:
+    return sum(bool(parse_name(cell).metric) for cell in line[1] if not is_number(cell))
 
 
 def _stacked(upper: list[str], lower: list[str]) -> list[str]:
@@ -46,15 +34,27 @@ def _stacked(upper: list[str], lower: list[str]) -> list[str]:
 
 
 def _understood(names: list[str]) -> int:
-    """How many distinct axes and accuracies of a known split the names give."""
+    """How many distinct axes and curves of a known split the names give."""
     parsed = {name for name in map(parse_name, names) if not name.derived}
-    axes = sum(name.metric in ("step", "epoch") and not name.rest for name in parsed)
-    return axes + sum(name.metric == "acc" and bool(name.split) for name in parsed)
+    return sum(not n.rest if n.metric in AXES else bool(n.metric and n.split) for n in parsed)
 
 
 def find_header(lines: list[Line]) -> Line:
-    """The names, and the last line that they take. Lines beside them may hold splits or units."""
-    last, names = main = _main_line(lines)
+    """The last line that the names take, and the names. Lines beside them hold splits or units."""
+    if not (rows := [line for line in lines if len(line[1]) > 1]):
+        raise InputError("it has neither a table nor printed lines such as step=100 test_acc=0.5")
+    above = next((i for i, (_, c) in enumerate(rows) if 2 * sum(map(is_number, c)) >= len(c)), 0)
+    number, first = rows[above]
+    top = [line for line in rows[: above + 1] if 2 * len(line[1]) > len(first)]
+    is_data = first[0] and all(is_number(cell) or cell.lower() in GAPS for cell in first)
+    headers = [n for n in top if _metrics(n) > 1 or (_is_text(n) and len(n[1]) >= len(first))]
+    if is_data and not headers:
+        is_numbering = first == list(map(str, range(len(first))))  # pandas' names for none
+        return number - (not is_numbering), [f"column {n + 1}" for n in range(len(first))]
+    named = list(filter(_metrics, top))
+    if named == top[-1:] and len(top) > 1:  # metrics are named down the side, or as values
+        named = top[-2:-1]
+    last, names = main = max(named or top[:1], key=lambda n: (_is_text(n), _metrics(n), len(n[1])))
     place = lines.index(main)
     width = max(len(cells) for _, cells in lines[place:])
     for _, upper in takewhile(_is_text, lines[:place][::-1][:2]):
@@ -65,17 +65,13 @@ def find_header(lines: list[Line]) -> Line:
         if names_the_index or _understood(_stacked(names, lower)) > _understood(names):
             names = _stacked(names, lower)
         else:  # of a line of units, only percent matters
-            units = [*lower, *[""] * len(names)]
-            names = [name + " %" * ("%" in unit) for name, unit in zip(names, units, strict=False)]
+            names = [n + " %" * ("%" in "".join(lower[i : i + 1])) for i, n in enumerate(names)]
         last = number
     return last, names
 
 
-def distinct_names(names: list[str]) -> list[str]:
+def distinct_names(names: Iterable[object]) -> Iterator[str]:
     seen = Counter[str]()
-    distinct = []
-    for place, name in enumerate(names):
-        name = name or f"Unnamed: {place}"
-        distinct.append(name + " " * seen[name])
+    for place, name in enumerate(map(str, names)):
+        yield (name := name or f"Unnamed: {place}") + " " * seen[name]
         seen[name] += 1
-    return distinct

@@ -1,8 +1,13 @@
 """What a column's name says that it holds."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
+
+AXES, MEASURES = ("step", "epoch"), ("acc", "loss")
+# Names for what a log leaves unnamed.
+UNNAMED_AXIS, COUNTER, RUN_LABEL, RUN_NUMBER = "(header)", "(counter)", "run", "(run number)"
 
 
 def _meaning(**groups: str) -> dict[str, str]:
@@ -11,11 +16,11 @@ def _meaning(**groups: str) -> dict[str, str]:
 
 SPLITS = _meaning(
     train="train training trn tr",
-    test="test testing tst te val valid validation eval evaluation dev heldout holdout",
+    test="test testing tst te val valid validation eval evaluation evaluating dev heldout holdout",
 )
 METRICS = _meaning(
     acc="acc accs accuracy accuracies acc1 match em",
-    loss="loss losses",
+    loss="loss losses mse rmse mae nll",
     norm="norm norms wn wnorm l2",
     step="step steps iter iters iteration iterations update updates",
     epoch="epoch epochs",
@@ -38,6 +43,7 @@ DERIVED = {
 KINDS = {
     *("token", "tokens", "char", "digit", "seq", "sequence", "answer", "exact", "match", "em"),
     *("balanced", "macro", "micro", "weighted", "checkpoint", "ckpt", "log"),
+    *("mse", "rmse", "mae", "nll"),
 }
 
 _RUN_TOGETHER = re.compile(r"(train|test|val|valid|weight|global)(acc|accuracy|loss|norm|step)s?")
@@ -54,12 +60,23 @@ def words_of(name: str) -> tuple[str, ...]:
     return tuple(words)
 
 
-@dataclass(frozen=True)
-class Name:
+def spelled(name: str) -> str:
+    return " ".join(words_of(name))
+
+
+class Name(NamedTuple):
     metric: str | None
     split: str | None
     rest: tuple[str, ...]  # words that are not understood, such as a run's label
     derived: bool
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.rest or self.derived)
+
+    @property
+    def is_measure(self) -> bool:
+        return self.metric in MEASURES and not self.derived
 
 
 @lru_cache(maxsize=4096)
@@ -78,3 +95,7 @@ def parse_name(name: str) -> Name:
     rest = tuple(word for word in words if word not in understood)
     derived = len(splits) > 1 or not DERIVED.isdisjoint(words)
     return Name(metric, splits.pop() if len(splits) == 1 else None, rest, derived)
+
+
+def judged_by(names: Iterable[str]) -> str:
+    return "acc" if any(parse_name(name).metric == "acc" for name in names) else "loss"

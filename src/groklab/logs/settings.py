@@ -1,16 +1,22 @@
 """What a log says of its own config, such as a column or a field named weight_decay."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from groklab.config.keys import Settings
+from groklab.config.keys import EXTRA, Settings
+from groklab.config.overrides import parse_value
+from groklab.config.schema import MAX_SEED
 from groklab.errors import InputError
-from groklab.logs.names import parse_name, words_of
-from groklab.logs.numbers import to_numbers
+from groklab.logs.names import RUN_NUMBER, parse_name, spelled, words_of
+from groklab.logs.numbers import has_values, to_numbers
 from groklab.runs.trace import rounded
+
+Labels = dict[str, Any]
 
 LEARNING_RATE = "optimizer.lr"
 _NAMES = {
@@ -20,7 +26,11 @@ _NAMES = {
     "task.p": ("p", "prime", "modulus"),
     "seed": ("seed", "random seed"),
 }
-
+RUN_NAMES = (
+    *("run", "run id", "run name", "run group", "run number", "seed", "random seed", "name", "id"),
+    *("experiment", "exp", "trial", "model", "config", "condition", "method", "variant"),
+)
+SETTING_NAMES = ("dropout", "width", "depth", "layers", "init scale", "optimizer", "task", "op")
 # These differ between seeds too, so as labels they would give each run a cell of its own.
 _RESULT_WORDS = {
     *("time", "timestamp", "date", "seconds", "sec", "elapsed", "duration", "runtime"),
@@ -30,32 +40,58 @@ _RESULT_WORDS = {
 
 def is_setting(path: str) -> bool:
     """As opposed to a result, such as final_acc or summary.seconds."""
-    words = set(words_of(path))
     is_measured = parse_name(re.split(r"[./]", path)[-1]).metric not in (None, "norm")
-    return not (is_measured or words & _RESULT_WORDS or any(word.isdigit() for word in words))
+    return not (is_measured or any(w in _RESULT_WORDS or w.isdigit() for w in words_of(path)))
 
 
 def config_key(name: str) -> str | None:
-    spelled = " ".join(words_of(re.split(r"[./]", name)[-1]))
-    return next((key for key, names in _NAMES.items() if spelled in names), None)
+    last = spelled(re.split(r"[./]", name)[-1])
+    return next((key for key, names in _NAMES.items() if last in names), None)
 
 
-def _held_value(column: pd.Series) -> float | None:
-    """The peak, if most rows have it. A rate may warm up, but a schedule has no one value."""
-    with suppress(InputError):  # text, such as lr=cosine
-        values = to_numbers(column)
-        values = values[np.isfinite(values)]
-        if len(values) and (values == values.max()).mean() > 0.5:
-            return float(values.max())
-    return None
+def names_a_run(name: str) -> bool:
+    return spelled(name) in RUN_NAMES or config_key(name) == "seed"
 
 
-def settings_in(frame: pd.DataFrame) -> Settings:
+def names_a_setting(name: str) -> bool:
+    return spelled(name) in SETTING_NAMES or config_key(name) not in (None, LEARNING_RATE)
+
+
+def _held_values(frame: pd.DataFrame) -> Settings:
+    """Each peak that most rows have. A rate may warm up, but a schedule has no one value."""
     found: dict[str, set[float]] = {}
     for name in frame.columns:
-        if (key := config_key(name)) and (value := _held_value(frame[name])) is not None:
-            if value.is_integer():
-                found.setdefault(key, set()).add(int(value))
-            elif key not in ("seed", "task.p"):  # a dropout rate is called p too
-                found.setdefault(key, set()).add(rounded(value))
+        with suppress(InputError):  # text, such as lr=cosine
+            values, key = (v := to_numbers(frame[name]))[np.isfinite(v)], str(config_key(name))
+            if len(values) and (values == (peak := float(values.max()))).mean() > 0.5:
+                if peak.is_integer() or key not in ("seed", "task.p"):  # dropout is called p too
+                    found.setdefault(key, set()).add(rounded(peak) if peak % 1 else int(peak))
     return {key: values.pop() for key, values in found.items() if len(values) == 1}
+
+
+def stated_by_rows(frame: pd.DataFrame, usable: np.ndarray) -> Callable[[np.ndarray], Settings]:
+    """A run's own rows come first. The rest may stand in a line of metadata."""
+    own = (frame := frame[list(filter(config_key, frame.columns))])[usable]
+    in_rows = {config_key(name) for name in own.columns if has_values(own[name]).any()}
+    elsewhere = {key: value for key, value in _held_values(frame).items() if key not in in_rows}
+    return lambda rows: elsewhere | _held_values(own.iloc[rows])
+
+
+def labels_as_keys(labels: Labels) -> Settings:
+    """Only a seed is a config key, and the rest go under `extra.`."""
+    settings: Settings = {}
+    seeds = [name for name in labels if config_key(name) == "seed"] or [RUN_NUMBER]
+    for name, label in labels.items():
+        value = parse_value(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", str(label).strip()))
+        value = value if isinstance(value, str) or abs(value) < 2**53 else str(label)
+        key = re.sub(r"[^a-z\d_]+", "_", spelled(name)).strip("_") or "run"
+        if (
+            name in seeds
+            and not isinstance(value, str)
+            and 0 <= value <= MAX_SEED
+            and not value % 1
+        ):
+            settings["seed"] = int(value)
+        else:
+            settings[EXTRA + (key if key[0].isalpha() else f"_{key}")] = value
+    return settings

@@ -1,119 +1,97 @@
-"""CSV and TSV logs. Every cell stays text until its column is chosen."""
+"""Tables in text, saved or printed. Every cell stays text until its column is chosen."""
 
 import csv
+import io
 import re
 from itertools import islice
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
 
 from groklab.errors import InputError
 from groklab.logs.headers import distinct_names, find_header, is_number
-from groklab.logs.numbers import GAPS
-from groklab.parsing.delimited import SAMPLE_LINES, Line, find_dialect, split_lines
+from groklab.logs.numbers import GAPS, TEXT
+from groklab.parsing.delimited import SAMPLE_LINES, find_dialect, split_lines
 
 SAMPLE_CHARACTERS = 4_000_000
 TAIL_LINES = 10
-NOT_TEXT = (*GAPS, "inf")
+END = "\x03"  # closes each row, since pandas would pad a short one without a word
 
+_HEADER = re.compile(r"(?im)^(?=.*(step|epoch|iter))(?=.*(acc|loss))(?!.*\b\d).*\n[\W_]*\d")
 _SPACED = re.compile(r"\s*[^\s,;|]+( +[^\s,;|]+)+\s*")
-_HEADER_MARK = re.compile(r"\A(?P<comments>(?:#.*\n)*)#")
+_SPACE_IN_A_NAME = re.compile(r"(?i)(?<=[a-z]) (?=(acc|accuracy|loss|norm)\b|\()")
 _ENDING = re.compile(r'(?i)(e[+-]\d\d|%)"?\s*$')
 
 
-def _spaces_as_tabs(text: str) -> str:
-    """For columns that only spaces separate, as numpy.savetxt writes them."""
-    lines = [line for line in text[:SAMPLE_CHARACTERS].split("\n")[:SAMPLE_LINES] if line.strip()]
+def _from_the_table_on(text: str) -> str:
+    """Without earlier output, and with tabs between columns that only spaces separate."""
+    if header := _HEADER.search(text[:SAMPLE_CHARACTERS]):
+        text = "\n".join(text[: header.start()].split("\n")[-3:]) + text[header.start() :]
+    text = text.replace("│", "|").replace("┃", "|")
+    lines = re.findall(r"(?m)^.*[^\W_].*$", text[:100_000])[:SAMPLE_LINES]
     if 2 * sum(bool(_SPACED.fullmatch(line)) for line in lines) <= len(lines):
         return text
-    text = _HEADER_MARK.sub(r"\g<comments>", text)
+    text = re.sub(r"\A((?:#.*\n)*)#", r"\1", text)  # numpy.savetxt marks its header
+    if (header := _HEADER.search(text[:100_000])) and len(_SPACE_IN_A_NAME.findall(header[0])) > 1:
+        text = text.replace(header[0], _SPACE_IN_A_NAME.sub("_", header[0]))
     return "\n".join("\t".join(line.split()) for line in text.split("\n"))
 
 
-def _without_cut_line(text: str, separator: str, width: int, notes: list[str]) -> str:
+def _without_cut_line(text: str, separator: str, notes: list[str]) -> str:
     *earlier, last = text[-SAMPLE_CHARACTERS:].split("\n")[-1 - TAIL_LINES :]
-    if not last.strip():
-        return text
-    cells = next(csv.reader([last], delimiter=separator))
-    ends_badly = cells[-1].rstrip().lower().endswith(("e", "e-", "e+")) and is_number(cells[-1])
+    cell = last.split(separator)[-1].strip()
     # Without its exponent or its sign, 9.9e-01 or 0.8% would be read in another unit.
     endings = [_ENDING.search(line) for line in earlier if is_number(line.split(separator)[-1])]
-    lost_ending = len(endings) > 1 and all(endings) and cells[-1] and not _ENDING.search(last)
-    if len(cells) < width or last.count('"') % 2 or ends_badly or lost_ending:
-        notes.append("Skipped the last line, which is cut short.")
+    lost_ending = len(endings) > 1 and all(endings) and is_number(cell) and not _ENDING.search(last)
+    if last.count('"') % 2 or re.fullmatch(r"(?i)[-\d.]+e[+-]?", cell) or lost_ending:
+        notes.append(f"Skipped the last line, which is cut short: {last[:60]!r}.")
         return text.removesuffix(last)
     return text
 
 
-def _without_footer(text: str, separator: str, rows: list[Line], notes: list[str]) -> str:
-    """Closing lines that are one text, or start with text where the rows start with a number."""
-    numbered = all(is_number(cells[0]) for _, cells in rows[:-TAIL_LINES] or rows[:1])
-    end, starts = len(text), set()
-    for line in reversed(text[-SAMPLE_CHARACTERS:].split("\n")[-TAIL_LINES:]):
-        if line.strip(f" {separator}"):
-            first, *others = next(csv.reader([line], delimiter=separator))
-            is_text = not (
-                is_number(first) or first.strip().lower() in NOT_TEXT or line.count('"') % 2
-            )
-            if not is_text or (any(others) and not numbered) or not rows:
-                break
-            if first in starts:  # a run's label
-                return text
-            starts.add(first)
-        end -= len(line) + 1
-    if not starts or end <= 0:
-        return text
-    notes.append(f"Skipped the footer, from {text[end:].strip()[:60]!r}.")
-    return text[: end + 1]
+def _remarks(rows: pd.DataFrame, whole: pd.Series) -> pd.Series:
+    """Lines that are no rows: comments, a header again, other output, and closing summaries."""
+    lead = rows[next((n for n in rows if any(rows[n][:SAMPLE_LINES].str.strip())), 0)].str.strip()
+    counts = lead.str.match(r"[-.]*\d").astype(bool)
+    odd = rows[~counts].iloc[:, :40]
+    numbers = odd.apply(lambda cells: cells.str.match(r"\s*[-.]*\d")).sum(axis=1)
+    worded = ~lead[~counts].str.lower().isin((*GAPS, "inf"))
+    is_remark = (numbers == 0) | (lead[~counts].str.startswith("#") & ~whole[~counts])
+    if counts.any() and (counts[lead != ""].iloc[0] or counts[lead != ""].mean() > 0.6):
+        closing = (odd.index > counts[::-1].idxmax()) & ~lead[~counts].duplicated(keep=False)
+        usual = sum(map(is_number, rows.loc[counts.idxmax()][:40]))
+        is_remark |= worded & (~whole[~counts] | closing | (2 * numbers <= usual))
+    return is_remark.astype(bool).reindex(rows.index, fill_value=False)
 
 
 def read_delimited(text: str, notes: list[str]) -> pd.DataFrame:
-    text = _spaces_as_tabs(text)
-    sample = text[:SAMPLE_CHARACTERS]
+    sample = (text := _from_the_table_on(text))[:SAMPLE_CHARACTERS]
     csv.field_size_limit(SAMPLE_CHARACTERS)
     separator = find_dialect(sample).separator
-    lines = list(islice(split_lines(sample, separator), SAMPLE_LINES))
-    header_line, header = find_header(lines)
-    raw_header = next(csv.reader([sample.split("\n")[header_line - 1]], delimiter=separator))
-    names = distinct_names(header + [""] * (len(raw_header) - len(header)))
-    rows = [line for line in lines if line[0] > header_line]
-    text = _without_footer(text, separator, rows, notes)
-    text = _without_cut_line(text, separator, len(header), notes)
+    lines = islice(split_lines(sample, separator), SAMPLE_LINES)
+    last, header = find_header([line for line in lines if re.search(r"[^\W_]", "".join(line[1]))])
+    *above, body = text.split("\n", last)
+    width = max(len(header), len(next(csv.reader(above[-1:], delimiter=separator), ())))
+    body = _without_cut_line(body, separator, notes) if len(above) == last else ""
+    # The first line fixes the width, and `usecols` then lets longer lines through.
+    closed = f"{separator * width}\n{body}\n".replace("\n", f"{separator}{END}\n").encode()
+    columns = list(range(width + 1))
+    rows = pd.read_csv(
+        io.BytesIO(closed), sep=separator, header=None, usecols=columns, dtype=TEXT, na_filter=False
+    )
+    short = rows.iloc[:, : len(header)].eq(END).any(axis=1).astype(bool)
+    whole = ~short & rows[width].str.strip().isin((END, ""))
+    skipped = _remarks(rows, whole)
+    skipped[skipped[::-1].idxmin()] |= not whole[skipped[::-1].idxmin()]  # cut short
 
-    ragged: list[pyarrow.csv.InvalidRow] = []
+    def shown(row: int) -> str:
+        return separator.join(rows.loc[row]).partition(END)[0].strip(f" {separator}")[:60]
 
-    def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
-        if row.text.strip(f" {separator}") and not row.text.lstrip().startswith("#"):
-            ragged.append(row)
-        return "skip"
-
-    def parse(names: list[str]) -> pa.Table:
-        ragged.clear()
-        return pyarrow.csv.read_csv(
-            pa.py_buffer(text.encode()),
-            pyarrow.csv.ReadOptions(
-                column_names=names, skip_rows=header_line, use_threads=False, block_size=1 << 24
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator, newlines_in_values=True, invalid_row_handler=on_ragged
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-
-    table = parse(names)
-    if not len(table) and ragged and all(row.text.endswith(separator) for row in ragged):
-        table = parse([*names, f"Unnamed: {len(names)}"])  # only the rows end in a separator
-    if ragged and text.rstrip().endswith(ragged[-1].text.rstrip()):
-        notes.append(
-            f"Skipped the last line, which is not a whole row: {ragged.pop().text[:60]!r}."
-        )
-    if ragged:
-        raise InputError(
-            f"the line {ragged[0].text[:60]!r} has {ragged[0].actual_columns} cells, "
-            f"and the header has {len(names)}"
-        )
-    frame: pd.DataFrame = table.to_pandas(types_mapper=pd.ArrowDtype)
-    repeats_header = frame[names[len(header) - 1]].str.strip() == header[-1]  # an appended log
-    is_numbered = header[-1][:1].isdigit()
-    return frame if is_numbered else frame[~repeats_header.to_numpy(bool)]
+    if (ragged := ~(whole | skipped)).any():
+        cells = f"{'fewer' if short[ragged.idxmax()] else 'more'} cells than the header's {width}"
+        raise InputError(f"the line {shown(int(ragged.idxmax()))!r} has {cells}")
+    if worded := [
+        line for row in rows.index[skipped][-99:] if re.search(r"\w", line := shown(row))
+    ]:
+        notes.append(f"Skipped lines that are no rows or are cut short, such as {worded[-1]!r}.")
+    names = distinct_names([*header, *[""] * (width - len(header))])
+    return rows[~skipped].drop(columns=width).set_axis(list(names), axis=1)

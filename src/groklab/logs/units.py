@@ -3,79 +3,85 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from groklab.errors import InputError
-from groklab.logs.curves import Columns
+from groklab.logs.curves import judged
+from groklab.logs.numbers import as_text
 
-ROUNDING = 1e-4
-ADVICE = "Settle it with --accuracy percent or --accuracy fraction"
+ONE = 1 + 1e-4  # with rounding
+IN_DOUBT = (
+    "its accuracies could be percentages that never pass 1%. "
+    "Settle it with --accuracy percent or --accuracy fraction"
+)
 
 
-def _all(runs: Sequence[Columns], key: str) -> np.ndarray:
-    values = np.concatenate([run.get(key, np.empty(0)) for run in runs])
-    return values[np.isfinite(values)]  # type: ignore[no-any-return]
+def read_percent_signs(curves: pd.DataFrame, cells: dict[str, pd.Series], unit: str | None) -> None:
+    """Beside fractions, a cell's 97.5% becomes 0.975."""
+    text = {k: c for k, c in cells.items() if not pd.api.types.is_numeric_dtype(c)}
+    signed = pd.DataFrame(False, curves.index, list(cells))
+    signed = signed.assign(
+        **{k: as_text(c).str.endswith("%").to_numpy(bool) for k, c in text.items()}
+    )
+    if not (curves[list(cells)][~signed] > 1).any(axis=None):
+        curves[signed] /= 100
+    curves.attrs["marked"] = any(
+        "%" in str(c.name) and not signed[k].any() for k, c in cells.items()
+    )
 
 
-def _looks_like_chance_in_percent(run: Columns) -> bool:
+def _looks_like_chance_in_percent(run: pd.DataFrame) -> bool:
     """Chance among a hundred classes is about 1%, which as a fraction would be a perfect score."""
-    if "train_loss" in run and "train_acc" in run:
-        losses = run["train_loss"][run["train_acc"] >= 0.9]
-        if np.isfinite(losses).any() and np.nanmin(run["train_acc"]) > 0.3:
-            return bool(np.nanmin(losses) > 3)
-    test = np.isfinite(run["test_acc"])
-    return bool(test.any() and run["step"][test][0] == 0 and run["test_acc"][test][0] >= 0.7)
+    if {"train_loss", "train_acc"} <= {*run} and run["train_acc"].min() > 0.3:
+        if (losses := run["train_loss"][run["train_acc"] >= 0.9]).notna().any():
+            return bool(losses.min() > 3)
+    first = run.dropna(subset="test_acc")[:1]
+    return bool(((first["step"] == 0) & (first["test_acc"] >= 0.7)).any())
 
 
-def _passes_one(runs: Sequence[Columns], key: str) -> bool:
+def _passes_one(values: pd.Series) -> bool:
     """For longer than a stray value would: on three points in a row, or over a third of them."""
-    above = _all(runs, key) > 1 + ROUNDING
+    above = values.dropna().to_numpy() > ONE
     return bool((above[2:] & above[1:-1] & above[:-2]).any() or 3 * above.sum() > len(above))
 
 
-def _fits_as_a_fraction(run: Columns) -> bool:
-    train = _all([run], "train_acc")
-    return bool((train == 1).sum() > 2 and train.max() == 1 and train.min() < 0.5)
-
-
-def _outside(runs: Sequence[Columns], limit: int) -> str | None:
-    for run in runs:
-        for key in sorted(run.keys() & {"train_acc", "test_acc"}):
-            wrong = (run[key] < 0) | (run[key] > limit * (1 + ROUNDING))
-            if wrong.any():
-                return f"{key} is {run[key][wrong][0]:g} at {run['step'][wrong][0]:.0f}"
+def _outside(points: pd.DataFrame, limit: int) -> str | None:
+    for key in judged(points):
+        if len(wrong := points[(points[key] < 0) | (points[key] > limit * ONE)]):
+            return f"{key} is {wrong[key].iloc[0]:g} at {wrong['step'].iloc[0]:.0f}"
     return None
 
 
-def accuracy_unit(
-    runs: Sequence[Columns], marked: bool, given: str | None, notes: list[str]
-) -> str:
-    """`marked` says that a header shows a percent sign."""
-    train, test = _all(runs, "train_acc"), _all(runs, "test_acc")
-    both = np.concatenate([train, test])
-    limit = 1 if given == "fraction" else 100
-    if wrong := _outside(runs, limit):
-        raise InputError(f"{wrong}, which is outside 0 to {limit}")
-    if given:
-        return given
-    if both.max() <= 1 + ROUNDING:
-        if marked or all(map(_looks_like_chance_in_percent, runs)):
-            raise InputError(f"its accuracies could be percentages that never pass 1%. {ADVICE}")
+def _unit(runs: Sequence[pd.DataFrame], points: pd.DataFrame, notes: list[str]) -> str:
+    train, test = points.get("train_acc", pd.Series([np.nan])), points["test_acc"]
+    if not _outside(points, 1):
+        if any(r.attrs.get("marked") for r in runs) or all(
+            map(_looks_like_chance_in_percent, runs)
+        ):
+            raise InputError(IN_DOUBT)
         return "fraction"
-    if not (_passes_one(runs, "train_acc") or _passes_one(runs, "test_acc")):
-        raise InputError(
-            f"{_outside(runs, 1)}, and nearly all other accuracies could be fractions. "
-            "Correct that value, or give --accuracy percent"
-        )
-    if any(map(_fits_as_a_fraction, runs)) and _passes_one(runs, "train_acc"):
-        raise InputError(
-            "some of its runs seem to be in percent, and others in fractions. "
-            "Import them from separate files, or give --accuracy percent"
-        )
-    if len(train) and not _passes_one(runs, "train_acc") and test.max() > 10:
+    if not (_passes_one(train) or _passes_one(test)):
+        cause = f"{_outside(points, 1)}, and nearly all other accuracies could be fractions"
+        raise InputError(f"{cause}. Correct that value, or give --accuracy percent")
+    fits = (run["train_acc"] for run in runs if "train_acc" in run)
+    if _passes_one(train) and any((t == 1).sum() > 2 and t.max() == 1 > 2 * t.min() for t in fits):
+        cause = "some of its runs seem to be in percent, and others in fractions"
+        raise InputError(f"{cause}. Import them from separate files, or give --accuracy percent")
+    if train.notna().any() and not _passes_one(train) and test.max() > 10:
         raise InputError(
             f"its training accuracy peaks at {train.max():g} and its test accuracy at "
             f"{test.max():g}, so their units differ. Save both as fractions, or both in percent"
         )
-    if test.max() <= 1 + ROUNDING:
+    if test.max() <= ONE:
         notes.append(f"The test accuracy peaks at {test.max():g}, which is read as percent too.")
     return "percent"
+
+
+def as_fractions(runs: Sequence[pd.DataFrame], given: str | None, notes: list[str]) -> None:
+    points, limit = pd.concat(runs), 1 if given == "fraction" else 100
+    if wrong := _outside(points, limit):
+        raise InputError(f"{wrong}, which is outside 0 to {limit}")
+    in_percent = (given or _unit(runs, points, notes)) == "percent"
+    for run in runs if in_percent else ():
+        run[judged(run)] /= 100
+    notes.append(f"Read the accuracies as {'percentages' if in_percent else 'fractions'}.")
