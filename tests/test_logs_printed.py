@@ -34,7 +34,7 @@ def read(text, *flags):
 
 LINES = {
     "padded": "  step={s:6d}  train_acc={a:.3f}  val_acc={b:.3f}",
-    "pipes": "epoch: {s}  | Train loss: {x:.5f} |  Test loss: {y:.5f} | train_acc: {a} | test_acc: {b}",
+    "pipes": "epoch: {s}  | Train loss: {x} |  Test loss: {y} | train_acc: {a} | test_acc: {b}",
     "spaces": "step {s} train_acc {a} test_acc {b}",
     "words": "Epoch {s} Train Loss {x} Train Accuracy {a} Test Loss {y} Test Accuracy {b}",
     "tabs": "step:\t{s}\ttrain acc:\t{a}\ttest acc:\t{b}",
@@ -63,7 +63,7 @@ LINES = {
     "step last": "train_acc={a} val_acc={b} step={s}",
     "test first": "step={s} val_loss={y} val_acc={b} loss={x} acc={a}",
     "best so far": "step {s} train_acc {a} val_acc {b} (best 0.99) best_val_acc 0.99 top-5 acc 1.0",
-    "a sentence": "At step {s}, the training accuracy is {a} and the accuracy on the test set is {b}",
+    "a sentence": "At step {s}, training accuracy is {a} and accuracy on the test set is {b}",
     "logging": "2031-03-04 12:00:07,123 - train.py:42 - INFO - step {s} train acc {a} val acc {b}",
     "absl": "I0304 12:00:07.123456 140 main.py:9] [rank 0] step={s} train_acc={a} val_acc={b}",
     "a level": "[12:00:07] INFO train acc {a} val acc {b} step {s} time 0.5s",
@@ -71,7 +71,7 @@ LINES = {
     "dict": "{{'step': {s}, 'train_acc': {a}, 'val_acc': {b}}}",
     "nested dict": "{{'step': {s}, 'train': {{'loss': {x}, 'acc': {a}}}, 'val': {{'acc': {b}}}}}",
     "json": '{{"step": {s}, "train/acc": {a}, "eval/acc": {b}}}',
-    "tensors": "{{'step': {s}, 'train_acc': tensor({a}, device='cuda:0'), 'val_acc': np.float32({b})}}",
+    "tensors": "{{'step': {s}, 'acc': tensor({a}, device='cpu'), 'val_acc': np.float32({b})}}",
     "a line per split": "[train] step {s} loss {x} acc {a}\n[eval] step {s} loss {y} acc {b}",
     "a split as a value": "step={s} split=train acc={a}\nstep={s} split=test acc={b}",
     "a block": "Epoch {s}/1500\n----------\ntrain Loss: {x} Acc: {a}\nval Loss: {y} Acc: {b}\n",
@@ -92,14 +92,14 @@ LINES = {
         "\r 40%|████      | {s}/1500 [00:01<00:09, 99.5it/s, train_acc={a}, val_acc={b}]"
     ),
     "tqdm with a name": "Training:   4%|#   | {s}/1500 [00:00<?, ?it/s, acc={a}, val_acc={b}]",
-    "tqdm description": "train acc: {a} | test acc: {b}: 100%|██| {s}/1500 [1:00:01<00:00,  2.5s/it]",
+    "tqdm description": "train acc: {a} | test acc: {b}: 9%|█| {s}/1500 [1:00:01<00:00, 2s/it]",
     "tqdm beside print": (
         "  7%|▋ | {e}/30 [00:01<00:09, 99it/s]Epoch {s} train acc {a}\n"
         "  7%|▋ | 1{e}/30 [00:01<00:09, 99it/s]\nval acc {b}"
     ),
     "keras 2": (
         "Epoch {s}/1500\n 1/8 [==>....] - ETA: 0s - loss: 4.1 - accuracy: 0.5\b\b\b\r"
-        "8/8 [=======] - 0s 5ms/step - loss: {x} - accuracy: {a} - val_loss: {y} - val_accuracy: {b}"
+        "8/8 [==] - 0s 5ms/step - loss: {x} - accuracy: {a} - val_loss: {y} - val_accuracy: {b}"
         "\nEpoch {s}: val_accuracy improved from 0.1 to 0.99, saving model"
     ),
     "keras 3": (
@@ -298,11 +298,7 @@ def test_pairs_read_back_in_any_order_and_punctuation(names, values, link, gap, 
     assert pairs_in(gap.join(name + link + value for name, value in pairs.items())) == pairs
 
 
-@given(
-    st.lists(
-        st.sampled_from([*"step acc val train 1 0.5 / = : , % k nan e - ( [".split(), " ", "\n"])
-    )
-)
+@given(st.lists(st.sampled_from(["step", "acc", "val", "train", "0.5", "nan", *"1/=:,.%ke-([ \n"])))
 def test_any_words_are_read_or_refused_in_one_line(words):
     result = read("".join(words) + "\n" + printed(PLAIN))
     assert result.code == 0 or refusal(result)

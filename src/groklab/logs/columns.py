@@ -11,7 +11,6 @@ from groklab.logs.names import COUNTER, UNNAMED_AXIS, parse_name, words_of
 from groklab.logs.numbers import has_values, to_numbers
 
 MAX_LISTED = 20
-_CALLED = {"acc": "accuracy", "loss": "loss"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +97,7 @@ def _choose(frame: pd.DataFrame, names: list[str], what: str, flag: str, notes: 
 
 
 def _curve(frame: pd.DataFrame, split: str, metric: str, notes: list[str]) -> str:
-    what, flag = f"{split} {_CALLED[metric]}", f"--{split}-{metric}"
+    what, flag = f"{split} {metric.replace('acc', 'accuracy')}", f"--{split}-{metric}"
     if chosen := _choose(frame, _of_split(frame, metric, split), what, flag, notes):
         return chosen
     can_lack = split == "train" or (metric == "acc" and _of_split(frame, "loss", split))
@@ -130,11 +129,10 @@ def _norm(frame: pd.DataFrame, notes: list[str]) -> str:
 
 def choose_columns(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> dict[str, str]:
     """The column for each key of the trace that the log has."""
-    chosen = {
-        key: "" if name.lower() == "none" else named(frame, name, f"--{key.replace('_', '-')}")
-        for key, name in flags.columns.items()
-        if key != "step"
-    }
+    chosen = {}
+    for key, name in flags.columns.items():
+        flag = "--" + key.replace("_", "-")
+        chosen[key] = "" if key == "step" or name.lower() == "none" else named(frame, name, flag)
     has_loss = chosen.get("test_loss", _of_split(frame, "loss", "test"))
     has_accuracy = chosen.get("test_acc", _candidates(frame, "acc") or not has_loss)
     metric = "acc" if has_accuracy else "loss"

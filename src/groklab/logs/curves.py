@@ -52,16 +52,14 @@ def _on_other_grids(curves: pd.DataFrame, starts: list[int]) -> bool:
 def _is_another_run(earlier: pd.DataFrame, later: pd.DataFrame) -> bool:
     """A resumed run takes up its curves where they were. A new one begins as the first began."""
     old, new = (part.groupby("step")[judged(part)].last() for part in (earlier, later))
-    gaps = (new - old.reindex(old.index.union(new.index)).ffill()).loc[: old.index[-1]].abs()
-    gaps /= max(old.max().max(), new.max().max())
-    if starts_afresh(new.index.to_numpy(), old.index[0]):
+    scale, (start, end) = pd.concat([old, new]).max().max(), old.index[[0, -1]]
+    gaps = (new - old.reindex(new.index, method="ffill")).loc[:end].abs() / scale
+    if starts_afresh(new.index.to_numpy(), start):
         # From its first checkpoint, a run retraces the steps that it had logged, and goes further.
-        retraces = new.index[new.index <= old.index[-1]].equals(old.loc[new.index[0] :].index)
-        return not (retraces and new.index[0] > old.index[0]) or (
-            new.index[-1] <= old.index[-1] or (gaps > 0.1).any(axis=None).item()
-        )
-    restart = (new.bfill().iloc[0] - old.bfill().iloc[0]).abs() / old.max().max()
-    return bool((gaps.bfill().iloc[0] > 0.25).any() and not (restart > 0.2).any())
+        retraces = gaps.index.equals(old.loc[new.index[0] :].index) and gaps.max().max() < 0.1
+        return not (retraces and new.index[0] > start and new.index[-1] > end)
+    restart = (new.bfill().iloc[0] - old.bfill().iloc[0]).abs() / scale
+    return bool(gaps.bfill().head(1).max().max() > 0.25 and restart.max() < 0.2)
 
 
 def without_padding(curves: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
@@ -74,7 +72,7 @@ def without_padding(curves: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     goes_on = np.logical_or.accumulate((np.isfinite(values) & ~blank[:, None])[::-1])[::-1]
     if (padding := (np.isfinite(values) & ~goes_on).any(axis=1)).any():
         notes.append("Skipped zeros that pad the end of a run, or fill a whole one.")
-    return curves.loc[~padding]
+    return curves.iloc[np.flatnonzero(~padding)]
 
 
 def attempts(curves: pd.DataFrame, notes: list[str]) -> Iterator[pd.DataFrame]:

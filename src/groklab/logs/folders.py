@@ -1,5 +1,6 @@
 """What TensorBoard and MLflow write, as a table with a row per value."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ def _scalars(file: Path, notes: list[str]) -> Iterator[Scalar]:
     try:
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
         from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.types_pb2 import DT_STRING
         from tensorboard.summary.writer.record_writer import masked_crc32c
         from tensorboard.util.tensor_util import make_ndarray
     except ImportError:
@@ -28,10 +30,8 @@ def _scalars(file: Path, notes: list[str]) -> Iterator[Scalar]:
         for value in (event := Event.FromString(record)).summary.value:
             if value.HasField("simple_value"):
                 yield event.step, value.tag, value.simple_value
-            elif value.HasField("tensor") and (array := make_ndarray(value.tensor)).ndim == 0:
-                yield from (
-                    [(event.step, value.tag, float(array))] if array.dtype.kind in "fiu" else ()
-                )
+            elif value.tensor.dtype not in (0, DT_STRING) and not value.tensor.tensor_shape.dim:
+                yield event.step, value.tag, float(make_ndarray(value.tensor).real)
     if rest := file.read_bytes()[read:].rstrip(b"\0"):
         has_length = masked_crc32c(rest[:8]) == int.from_bytes(rest[8:12], "little")
         is_last = has_length and int.from_bytes(rest[:8], "little") + FRAMING > len(rest)
@@ -68,8 +68,8 @@ def read_mlflow(files: Sequence[Path], notes: list[str]) -> pd.DataFrame:
     runs: dict[Path, list[pd.DataFrame]] = defaultdict(list)
     for file in files:
         folder = next(parent for parent in file.parents if parent.name == "metrics")
-        lines = pd.Series(file.read_text("utf-8-sig").splitlines(), dtype=object).str.strip()
-        cells = lines[lines != ""].str.extract(r"^(?P<time>\d+)\s+(?P<value>\S+)\s+(?P<step>\S+)")
+        lines = pd.Series(re.findall(r"\S.*", file.read_text("utf-8-sig")), dtype=object)
+        cells = lines.str.extract(r"^(?P<time>\d+)\s+(?P<value>\S+)\s+(?P<step>\S+)")
         if cells["step"][:-1].isna().any():
             raise InputError(f"{file.name} has a line that is not a time, a value and a step")
         if cells["step"].isna().any():
@@ -78,8 +78,6 @@ def read_mlflow(files: Sequence[Path], notes: list[str]) -> pd.DataFrame:
     tables = {}
     for run, parts in runs.items():
         rows = pd.concat(parts).astype({"time": float}).sort_values("time", kind="stable")
-        params = {
-            f.name: f.read_text("utf-8-sig").strip() for f in run.glob("params/*") if f.is_file()
-        }
+        params = {f.name: f.read_text("utf-8").strip() for f in run.glob("params/*") if f.is_file()}
         tables[run.name] = rows.drop(columns="time"), params
     return stacked_runs(tables, RUN_LABEL)

@@ -21,7 +21,7 @@ import pyarrow.parquet
 from groklab.errors import InputError
 from groklab.logs.folders import read_events, read_mlflow
 from groklab.logs.headers import is_number
-from groklab.logs.names import MEASURES, RUN_LABEL, parse_name, spelled
+from groklab.logs.names import RUN_LABEL, parse_name, spelled
 from groklab.logs.nested import flat_frame, stacked_runs, tree_frame
 from groklab.logs.printed import read_printed
 from groklab.logs.text_tables import read_delimited
@@ -31,7 +31,8 @@ CHUNK_RECORDS = 50_000
 SAMPLE_CHARACTERS = 300_000
 
 _DAMAGE = (pa.ArrowException, BadZipFile, zlib.error, csv.Error, ValueError, OSError, EOFError)
-_NO_METRIC = re.compile(r"/\.|/(artifacts|params|tags)/")
+_NUMBERS = re.compile(r"(?m)(?:^|\t)[\d.].*\t[\d.].*$")  # a line with several
+_METRIC = re.compile(r"(?!.*/(\.|artifacts/|params/|tags/))(.*/)?metrics/")  # in MLflow's store
 
 
 def _check_size(size: int, when: str = " once unpacked") -> None:
@@ -47,9 +48,7 @@ def _table_or_printed(text: str, notes: list[str]) -> pd.DataFrame:
     with suppress(ValueError):
         table = read_delimited(sample, [])
         numeric = [name for name in table.columns if any(map(is_number, table[name][:50]))]
-        known = [
-            n for n in numeric if n.isdigit() or (parse_name(n).metric and parse_name(n).is_plain)
-        ]
+        known = [n for n in numeric if n.isdigit() or (parse_name(n).metric and "=" not in n)]
         if len(table) >= len(printed) and (len(known) > 1 or "value" in map(spelled, numeric)):
             return read_delimited(text, notes)
     return read_printed(text, notes)
@@ -61,12 +60,10 @@ def _notebook(text: str, notes: list[str]) -> pd.DataFrame:
     try:
         for output in (o for cell in json.loads(text)["cells"] for o in cell.get("outputs", ())):
             data = output.get("data", {})
-            tables = "".join(
-                re.findall(r"(?s)<table.*?</table>", "".join(data.get("text/html", "")))
-            )
-            rows = re.sub(r"\s*</t[dh]>\s*", "|", tables.replace("\n", "")).replace("</tr>", "\n")
-            plain = re.sub(r"<[^>]*>", "", rows) or [*data.get("text/plain", ""), "\n"]
-            shown += "".join(output.get("text", plain))
+            page = "".join(data.get("text/html", "")).replace("\n", "")
+            tables = "".join(re.findall("<table.*?</table>", page)).replace("</tr>", "</tr>\n")
+            plain = re.sub(r"<[^>]*> *", "", re.sub(r"</t[dh]>", "|", tables))
+            shown += "".join(output.get("text", plain or [*data.get("text/plain", ""), "\n"]))
     except (KeyError, TypeError, AttributeError):
         raise InputError("it is not a notebook of format 4") from None
     if not shown.strip():
@@ -74,30 +71,22 @@ def _notebook(text: str, notes: list[str]) -> pd.DataFrame:
     return _table_or_printed(shown.replace("\r", "\n"), notes)
 
 
-def _json_lines(text: str, notes: list[str]) -> pd.DataFrame:
-    def records() -> Iterator[dict[str, Any]]:
-        for number, line in enumerate(io.BytesIO(text.encode()), 1):
-            try:
-                yield {**json.loads(line)} if line.strip() else {}
-            except (json.JSONDecodeError, TypeError):
-                if number <= text.rstrip().count("\n"):
-                    raise InputError(f"line {number} is not a JSON object") from None
-                notes.append(f"Skipped line {number}, the last, which is cut short.")
-
-    if text[:100].lstrip().startswith("["):
-        return tree_frame(json.loads(text))
-    stream = records()
-    chunks = iter(lambda: list(islice(stream, CHUNK_RECORDS)), [])
-    return pd.concat([*map(tree_frame, chunks)] or [pd.DataFrame()], ignore_index=True)
+def _json_lines(text: str, notes: list[str]) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(io.BytesIO(text.encode()), 1):
+        try:
+            yield {**json.loads(line)} if line.strip() else {}
+        except (json.JSONDecodeError, TypeError):
+            if number <= text.rstrip().count("\n"):
+                raise InputError(f"line {number} is not a JSON object") from None
+            notes.append(f"Skipped line {number}, the last, which is cut short.")
 
 
 def _json(text: str, notes: list[str]) -> pd.DataFrame:
-    try:
+    if not re.match(r"\s*\{.*[^\s,\[:] *\n\s*\{", text):
         return tree_frame(json.loads(text))
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":
-            return _json_lines(text, notes)
-        raise InputError(f"it is not valid JSON: {error}") from None
+    records = _json_lines(text, notes)
+    chunks = iter(lambda: list(islice(records, CHUNK_RECORDS)), [])
+    return pd.concat(map(tree_frame, chunks), ignore_index=True)
 
 
 def _parquet(path: Path, notes: list[str]) -> pd.DataFrame:
@@ -126,25 +115,18 @@ def _workbook(path: Path, notes: list[str]) -> pd.DataFrame:
         _check_size(sum(8 * (s.max_row or 0) * (s.max_column or 0) for s in file.book.worksheets))
         sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=object)
     texts = {n: s.to_csv(sep="\t", header=False, index=False) for n, s in sheets.items() if len(s)}
-    curves = [
-        name
-        for name, text in texts.items()
-        if len(sheets[name]) > 2 and parse_name(text[:2000]).metric in MEASURES
-        if sheets[name].map(lambda cell: isinstance(cell, float) and cell == cell).sum().sum() > 2
-    ] or list(texts)[:1]
+    measured = [name for name, text in texts.items() if re.search("(?i)acc|loss|mse", text[:9999])]
+    curves = [name for name in measured if len(_NUMBERS.findall(texts[name])) > 1] or [*texts][:1]
     if others := [repr(name) for name in texts if name not in curves]:
         notes.append(f"Skipped the sheets with no curve: {', '.join(others)}.")
-    tables = {name: (_table_or_printed(texts[name], notes), {}) for name in curves}
-    return stacked_runs(tables, RUN_LABEL)
+    return stacked_runs({n: (_table_or_printed(texts[n], notes), None) for n in curves}, RUN_LABEL)
 
 
 def _folder(path: Path, notes: list[str]) -> pd.DataFrame:
     found = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
     events = [file for file in found if "tfevents" in file.name]
-    places = {file: (path.resolve().name, *file.relative_to(path).parts) for file in found}
-    metrics = [
-        f for f, p in places.items() if "metrics" in p[:-1] and not _NO_METRIC.search("/".join(p))
-    ]
+    top = path.resolve().name
+    metrics = [f for f in found if _METRIC.match(f"{top}/{f.relative_to(path).as_posix()}")]
     if not (events or metrics):
         raise InputError("it is a folder without TensorBoard or MLflow logs. Name the files in it")
     _check_size(sum(file.stat().st_size for file in events or metrics), "")
@@ -154,7 +136,7 @@ def _folder(path: Path, notes: list[str]) -> pd.DataFrame:
 
 
 _READERS = {".parquet": _parquet, ".npz": _npz, ".xlsx": _workbook}
-_TEXT_READERS = {".json": _json, ".jsonl": _json_lines, ".ndjson": _json_lines, ".ipynb": _notebook}
+_TEXT_READERS = {".json": _json, ".jsonl": _json, ".ndjson": _json, ".ipynb": _notebook}
 
 
 def read_frame(path: Path, notes: list[str]) -> pd.DataFrame:
@@ -175,8 +157,6 @@ def read_frame(path: Path, notes: list[str]) -> pd.DataFrame:
     except InputError:
         raise
     except UnicodeDecodeError:
-        raise InputError(
-            f"it is not UTF-8 text. Save it as that, or as {', '.join(_READERS)}"
-        ) from None
+        raise InputError(f"it is neither UTF-8 text nor one of {', '.join(_READERS)}") from None
     except (*_DAMAGE, RecursionError, SyntaxError, KeyError) as error:
         raise InputError(f"it cannot be read as {suffix or 'a log'}: {error}") from error

@@ -1,12 +1,12 @@
 """Finds the header of a delimited log, among titles and over one line or several."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import takewhile, zip_longest
 
 from groklab.errors import InputError
 from groklab.logs.names import AXES, parse_name
-from groklab.logs.numbers import GAPS
 from groklab.parsing.delimited import Line
 
 
@@ -46,7 +46,7 @@ def find_header(lines: list[Line]) -> Line:
     above = next((i for i, (_, c) in enumerate(rows) if 2 * sum(map(is_number, c)) >= len(c)), 0)
     number, first = rows[above]
     top = [line for line in rows[: above + 1] if 2 * len(line[1]) > len(first)]
-    is_data = first[0] and all(is_number(cell) or cell.lower() in GAPS for cell in first)
+    is_data = first[0] and all(re.fullmatch(r"(?i)[-+\d.,e%: ]*|nan|inf", c) for c in first)
     headers = [n for n in top if _metrics(n) > 1 or (_is_text(n) and len(n[1]) >= len(first))]
     if is_data and not headers:
         is_numbering = first == list(map(str, range(len(first))))  # pandas' names for none

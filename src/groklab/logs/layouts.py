@@ -8,24 +8,15 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from groklab.logs.names import (
-    AXES,
-    KINDS,
-    MEASURES,
-    RUN_LABEL,
-    SPLITS,
-    UNNAMED_AXIS,
-    judged_by,
-    parse_name,
-    spelled,
-    words_of,
-)
+from groklab.logs.names import AXES, KINDS, SPLITS, UNNAMED_AXIS, judged_by, parse_name, spelled
 from groklab.logs.numbers import as_text, to_numbers
 from groklab.logs.settings import Labels
 
 MAX_LABELS = 5000
 FEW_LABELS = 16
 VALUE_NAMES = ("value", "values", "val", "score", "scalar", "y", "metric value", "simple value")
+
+LabelledTable = tuple[Labels, pd.DataFrame]
 
 
 def is_row_number(column: pd.Series) -> bool:
@@ -43,12 +34,11 @@ def _labels_in(column: pd.Series) -> list[str]:
 
 def _quantity_columns(labels: dict[str, list[str]], wanted: Collection[str] = ()) -> list[str]:
     """The first whose labels name accuracies or what a flag asks for, or else a test loss."""
-    named = {c: {*map(parse_name, own)} for c, own in labels.items()}
+    named = {column: set(map(parse_name, own)) for column, own in labels.items()}
     asked = [c for c, own in labels.items() if any(spelled(label) in wanted for label in own)]
     accuracies = [c for c in labels if c in asked or any(n.metric == "acc" for n in named[c])]
-    return (
-        accuracies or [c for c in labels if any(n.is_plain and n.is_measure for n in named[c])]
-    )[:1]
+    losses = [c for c in labels if any(n.metric == "loss" and n.split for n in named[c])]
+    return (accuracies or losses)[:1]
 
 
 def _turned_upright(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
@@ -59,17 +49,14 @@ def _turned_upright(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     corner = [name for name in frame.columns if parse_name(name).metric in AXES]
     frame = frame.rename(columns=dict.fromkeys(corner[:1], "quantity"))
     side = frame.drop(columns=numbered)
-    labels = {
-        name: _labels_in(side[name]) for name in side.columns if not is_row_number(side[name])
-    }
+    labels = {n: _labels_in(side[n]) for n in side.columns if not is_row_number(side[n])}
     axis = corner[0] if corner else UNNAMED_AXIS
     notes.append("Read each row as a curve, with a column per point.")
     long = frame.melt(list(labels), numbered, axis)
     if corner or not (names := _quantity_columns(labels)) or frame.duplicated(list(labels)).any():
         return long
-    if numbered[:3] != ["0", "1", "2"] and all(
-        parse_name(n).metric not in AXES for n in labels[names[0]]
-    ):
+    has_axis = any(parse_name(name).metric in AXES for name in labels[names[0]])
+    if not has_axis and numbered[:3] != ["0", "1", "2"]:
         return long
     # The header only numbers the columns, so one of the rows may be the axis.
     keys = [name for name in long.columns if name not in (*names, "value")]
@@ -82,16 +69,15 @@ def widened(frame: pd.DataFrame, flagged: Iterable[str], notes: list[str]) -> pd
     frame = _turned_upright(frame.rename(columns=str).reset_index(drop=True), notes)
     wanted, columns = set(map(spelled, flagged)), frame.columns
     labels = {name: _labels_in(frame[name]) for name in columns if not parse_name(name).metric}
-    keys = [n for n in labels if {"train", "test"} <= {SPLITS.get(spelled(v)) for v in labels[n]}][
-        :1
-    ]
+    splits = {name: {SPLITS.get(spelled(label)) for label in own} for name, own in labels.items()}
+    keys = [name for name in splits if {"train", "test"} <= splits[name]][:1]
     values = [name for name in columns if spelled(name) in VALUE_NAMES][:1]
     values = values or [name for name in columns if spelled(name) in SPLITS]
     if values and (quantities := _quantity_columns(labels, wanted)):
         keys = list(dict.fromkeys(keys + quantities))
     elif keys:
         asked = [n for n in columns if any(flag.endswith(f" {spelled(n)}") for flag in wanted)]
-        values = [name for name in columns if parse_name(name).metric in MEASURES or name in asked]
+        values = [name for name in columns if parse_name(name).is_measure or name in asked]
     else:
         return frame
     notes.append(f"Read the quantity of each row from {' and '.join(map(repr, keys))}.")
@@ -131,34 +117,29 @@ def _label_and_name(name: str) -> tuple[str, str]:
     own = [word for word in parse_name(name).rest if word not in KINDS]
     if parse_name(name).metric is None or parse_name(name).derived or not own:
         return "", name
-    return " ".join(own), "_".join(word for word in words_of(name) if word not in own)
+    return " ".join(own), "_".join(word for word in spelled(name).split() if word not in own)
 
 
-def by_column_label(
-    frame: pd.DataFrame, flagged: Iterable[str]
-) -> list[tuple[Labels, pd.DataFrame]]:
+def by_column_label(frame: pd.DataFrame, flagged: Iterable[str]) -> list[LabelledTable]:
     """Several runs side by side, each with its label in its columns' names."""
-    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    if "_step" not in frame and any(" - " in n and _label_and_name(n)[0] for n in frame.columns):
+        frame = frame.rename(columns={"Step": "_step"})  # as W&B calls it outside its charts
+    groups, splits = defaultdict[str, dict[str, str]](dict), defaultdict[str, set[str | None]](set)
+    metric = judged_by(frame.columns)
     for name in frame.columns:
         label, quantity = _label_and_name(name)
         groups[label][name] = quantity
-    metric = judged_by(frame.columns)
-    splits = {
-        label: {
-            n.split for n in map(parse_name, own.values()) if n.metric == metric and not n.derived
-        }
-        for label, own in groups.items()
-    }
+        if (parsed := parse_name(quantity)).metric == metric and not parsed.derived:
+            splits[label].add(parsed.split)
     runs = [label for label in splits if "test" in splits[label]]
     is_picked = any(name in frame and _label_and_name(name)[0] for name in flagged)
     if is_picked or not runs or splits.get("") or any(splits[r] != splits[runs[0]] for r in runs):
         return [({}, frame)]  # one run, which may have several test sets
     tables = []
     for label in runs:
-        own = {n: q for n, q in groups[""].items() if q not in groups[label].values()} | groups[
-            label
-        ]
+        shared = {name: q for name, q in groups[""].items() if q not in groups[label].values()}
+        table = frame[[*shared, *groups[label]]].rename(columns=groups[label])
         seed = re.fullmatch(r"seed ?(\d+)", spelled(label))
-        labels = {"seed": int(seed[1])} if seed else {RUN_LABEL: label}
-        tables.append((labels if len(runs) > 1 else {}, frame[list(own)].rename(columns=own)))
+        labels = {"seed": int(seed[1])} if seed else {"run": label}
+        tables.append((labels if len(runs) > 1 else {}, table))
     return tables

@@ -20,7 +20,7 @@ SPLITS = _meaning(
 )
 METRICS = _meaning(
     acc="acc accs accuracy accuracies acc1 match em",
-    loss="loss losses mse rmse mae nll",
+    loss="loss losses mse rmse mae",
     norm="norm norms wn wnorm l2",
     step="step steps iter iters iteration iterations update updates",
     epoch="epoch epochs",
@@ -42,8 +42,7 @@ DERIVED = {
 # Words for how a quantity is measured. They qualify it, and never label a run.
 KINDS = {
     *("token", "tokens", "char", "digit", "seq", "sequence", "answer", "exact", "match", "em"),
-    *("balanced", "macro", "micro", "weighted", "checkpoint", "ckpt", "log"),
-    *("mse", "rmse", "mae", "nll"),
+    *("balanced", "macro", "micro", "weighted", "checkpoint", "ckpt", "log", "mse", "rmse", "mae"),
 }
 
 _RUN_TOGETHER = re.compile(r"(train|test|val|valid|weight|global)(acc|accuracy|loss|norm|step)s?")
@@ -69,14 +68,7 @@ class Name(NamedTuple):
     split: str | None
     rest: tuple[str, ...]  # words that are not understood, such as a run's label
     derived: bool
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.rest or self.derived)
-
-    @property
-    def is_measure(self) -> bool:
-        return self.metric in MEASURES and not self.derived
+    is_measure: bool  # an accuracy or a loss, and nothing derived from one
 
 
 @lru_cache(maxsize=4096)
@@ -94,7 +86,8 @@ def parse_name(name: str) -> Name:
         understood.remove("log")  # a logarithm, and not a folder
     rest = tuple(word for word in words if word not in understood)
     derived = len(splits) > 1 or not DERIVED.isdisjoint(words)
-    return Name(metric, splits.pop() if len(splits) == 1 else None, rest, derived)
+    split = splits.pop() if len(splits) == 1 else None
+    return Name(metric, split, rest, derived, metric in MEASURES and not derived)
 
 
 def judged_by(names: Iterable[str]) -> str:

@@ -48,42 +48,36 @@ def _is_axis(name: str) -> bool:
     return parse_name(name).metric in AXES and not parse_name(name).derived
 
 
-def _is_whole(frame: pd.DataFrame) -> bool:
+def _is_whole(frame: pd.DataFrame, metric: str) -> bool:
     """Whether it could be a run by itself: it names both curves, or names them in its rows."""
-    metric = judged_by(frame.columns)
     splits = {name.split for name in map(parse_name, frame.columns) if name.metric == metric}
     return len(splits) > 1 or (None in splits and "split" in frame) or "value" in frame
 
 
-def _holds_curves(node: Mapping[str, Any]) -> bool:
-    return any(
-        _holds_curves(child)
-        if isinstance(child, Mapping)
-        else _is_series(child) and (_are_records(child[:1]) or parse_name(key).is_measure)
-        for key, child in node.items()
-    )
+def _holds_curves(node: Mapping[str, Any], metric: str = "") -> bool:
+    """Losses count only where nothing is named as an accuracy."""
+    metric = metric or judged_by(flatten(node))
+    series = [(parse_name(k.split(".")[-1]), v) for k, v in flatten(node).items() if _is_series(v)]
+    return any(name.metric in ("acc", metric) or _are_records(v[:1]) for name, v in series)
 
 
-def _is_branch(node: Any) -> bool:
+def _is_branch(node: Any, metric: str) -> bool:
     if isinstance(node, Mapping):
-        return _holds_curves(node) or (_numbered(node) and _are_records(node.values()))
+        return _holds_curves(node, metric) or (_numbered(node) and _are_records(node.values()))
     return _is_series(node) and _are_records(node)
 
 
 def _scalars(node: Any) -> dict[str, Any]:
     """By their last names, or by their paths where those would clash."""
     flat = flatten(node) if isinstance(node, Mapping) else {}
-    last = {
-        p: p.split(".")[-1] for p, value in flat.items() if isinstance(value, str | int | float)
-    }
+    last = {p: p.split(".")[-1] for p in flat if isinstance(flat[p], str | int | float)}
     counts = Counter(last.values())
     return {(n if counts[n] == 1 else p): flat[p] for p, n in last.items() if is_setting(p)}
 
 
 def _with_settings(frame: pd.DataFrame, node: Any) -> pd.DataFrame:
-    return frame.assign(
-        **{k: v for k, v in _scalars(node).items() if config_key(k) and k not in frame}
-    )
+    known = {k: v for k, v in _scalars(node).items() if config_key(k) and k not in frame}
+    return frame.assign(**known)
 
 
 def stacked_runs(runs: Mapping[Any, tuple[pd.DataFrame, Any]], label: str) -> pd.DataFrame:
@@ -91,12 +85,12 @@ def stacked_runs(runs: Mapping[Any, tuple[pd.DataFrame, Any]], label: str) -> pd
     scalars = [_scalars(settings) for _, settings in runs.values()]
     names = dict.fromkeys(name for own in scalars for name in own)
     varying = [name for name in names if len({own.get(name) for own in scalars}) > 1]
-    frames = [pd.DataFrame()] * (not runs)
+    frames = []
     for (key, (frame, _)), own in zip(runs.items(), scalars, strict=True):
         labels = {name: own.get(name, "unstated") for name in varying if name not in frame}
         labels |= {label if label not in frame else "run group": key} if len(runs) > 1 else {}
         frames.append(_with_settings(frame.assign(**labels), own))
-    return pd.concat(frames, ignore_index=True)
+    return pd.concat(frames or [pd.DataFrame()], ignore_index=True)
 
 
 def _leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -120,16 +114,17 @@ def tree_frame(node: Any) -> pd.DataFrame:
     if _numbered(node) and _are_records(node.values()) and not _holds_curves(node):
         return _records({UNNAMED_AXIS: int(key), **value} for key, value in node.items())
 
-    whole = [
-        key for key, child in node.items() if _is_branch(child) and _is_whole(tree_frame(child))
-    ]
+    metric = judged_by(flatten(node))
+    branches = {key: tree_frame(child) for key, child in node.items() if _is_branch(child, metric)}
+    metric = judged_by([metric, *(name for frame in branches.values() for name in frame.columns)])
+    whole = [key for key, frame in branches.items() if _is_whole(frame, metric)]
     if len(whole) > 1:
         shared = {key: child for key, child in node.items() if _is_axis(key) and _is_series(child)}
         runs = {k: shared | node[k] if isinstance(node[k], dict) else node[k] for k in whole}
         frame = stacked_runs({key: (tree_frame(run), run) for key, run in runs.items()}, RUN_LABEL)
         return _with_settings(frame, {key: node[key] for key in node if key not in whole})
     if whole and (len(node) == 1 or not isinstance(node[whole[0]], Mapping)):
-        return _with_settings(tree_frame(node[whole[0]]), node)
+        return _with_settings(branches[whole[0]], node)
     return _with_settings(_side_by_side(dict(_leaves(node))), node)
 
 
@@ -141,8 +136,8 @@ def _side_by_side(leaves: Mapping[str, Any]) -> pd.DataFrame:
         if isinstance(leaf, Mapping) and not any(isinstance(v, dict | list) for v in leaf.values()):
             parts.append(pd.DataFrame({UNNAMED_AXIS: map(int, leaf), name: list(leaf.values())}))
         elif _is_series(leaf) and isinstance(leaf[0], Mapping):
-            own = _records(leaf)
-            parts.append(own.rename(columns={c: f"{name}/{c}" for c in own if not _is_axis(c)}))
+            parts.append(own := _records(leaf))
+            own.columns = pd.Index([c if _is_axis(c) else f"{name}/{c}" for c in own.columns])
         elif _is_series(leaf):
             # A list's runs may have stopped at different steps.
             is_ragged = isinstance(leaf, list) and _is_series(leaf[0])
@@ -157,9 +152,8 @@ def _side_by_side(leaves: Mapping[str, Any]) -> pd.DataFrame:
     if parts and all(UNNAMED_AXIS in part for part in parts) and any(map(_is_axis, leaves)):
         # pandas writes {column: {row number: value}}, so the numbers are no axis.
         return pd.concat([part.set_index(UNNAMED_AXIS) for part in parts], axis=1)
-    if not (
-        parts := parts + [frame for group in _aligned(arrays) for frame in _frames(group, arrays)]
-    ):
+    parts += [frame for group in _aligned(arrays) for frame in _frames(group, arrays)]
+    if not parts:
         raise InputError("it holds no series of numbers")
     return flat_frame(pd.concat(parts, ignore_index=True))
 
@@ -172,12 +166,10 @@ def _aligned(arrays: dict[str, np.ndarray]) -> Iterable[dict[str, np.ndarray]]:
         fits = [size in lengths for size in array.shape]
         if fits == [True, True] and parse_name(name).metric == metric:
             raise InputError(f"either side of {name}, which is {array.shape}, could be time")
-        time_is_first = fits[0] if any(fits) else array.shape[0] > array.shape[-1]
-        by_length[array.shape[0 if time_is_first else -1]][name] = (
-            array.T if time_is_first else array
-        )
+        array = array.T if (fits[0] if any(fits) else len(array) > array.shape[-1]) else array
+        by_length[array.shape[-1]][name] = array  # with time last
     timed = [group for group in by_length.values() if any(map(_is_axis, group))]
-    curves = {n for n in arrays if (p := parse_name(n)).metric == metric and p.is_plain}
+    curves = {n for n in arrays if (p := parse_name(n)).metric == metric and not p.rest}
     loose = [g for g in by_length.values() if curves & g.keys() and not any(map(_is_axis, g))]
     if loose and len(loose + timed) > 1:
         sizes = [f"{n} has {k}" for k, g in by_length.items() for n in g if parse_name(n).metric]

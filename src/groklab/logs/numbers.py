@@ -11,7 +11,7 @@ from groklab.errors import InputError
 TEXT = pd.StringDtype("pyarrow")
 GAPS = ("", "nan", "-nan", "na", "n/a", "#n/a", "none", "null", "-", "--")
 _THOUSANDS = "\\d{1,3}(?:[,.' \xa0\u202f]\\d{3})+"
-_NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity)"
+_NUMBER = r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity)"
 
 
 def as_text(column: pd.Series) -> pd.Series:

@@ -19,7 +19,7 @@ _VALUE = re.compile(
     rf"(?i)(?<![\w.@])(?<![a-z]-)(?<!top )(?P<value>{_NUMBER}|nan\b|inf\b)(?P<unit> ?%|[a-z]*)"
     rf"(?: ?(?:/|of) *(?P<second>{_NUMBER})(?P<sign>%?))?"
 )
-_NAME = re.compile(r"[^\W\d](?:[\w./@-]| (?=\(?\w)|\([\w /]+\))*(?=[\s:=#\[(]*$)")
+_NAME = re.compile(r"[^\W\d](?:[\w./@-]| (?=\(?\w)|\([\w /]+\))*(?=[\s:=#|\[(]*$)")
 _FILLER = re.compile(r"(?i)\b(average|avg|mean|current|running|on|the|is|was)\b\.? ?")
 _TWO_SPLITS = re.compile(r"(?i)\b(train\w*) ?/ ?(test|val\w*)\b")
 _LABEL = re.compile(rf"(?i)\b({'|'.join(RUN_NAMES + SETTING_NAMES)}) *[=:] *([a-z][\w.-]*)")

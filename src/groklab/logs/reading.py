@@ -1,8 +1,8 @@
 """Reads a log into traces, and says what it chose."""
 
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,10 @@ from groklab.logs.units import as_fractions, read_percent_signs
 from groklab.runs.run import TimeUnit
 from groklab.runs.trace import Trace
 
+Timed = tuple[pd.DataFrame, Mapping[str, str | None], TimeUnit]
+
 NOT_MEASURED = -1
+CALLS = "_step"
 _SOURCES = {None: "row numbers", UNNAMED_AXIS: "the points' labels", COUNTER: "the unnamed counter"}
 
 
@@ -68,23 +71,18 @@ def _unit(axis: str | None, counts: np.ndarray, flags: Flags) -> TimeUnit:
     return "step" if axis and parse_name(axis).metric != "epoch" else "epoch"
 
 
-def _scale(
-    unit: str, axis: str | None, counts: np.ndarray, flags: Flags, notes: list[str]
-) -> float:
-    """The steps in each count of the axis, where they are given and apply."""
-    steps = flags.steps_per_epoch or 0
-    if unit == "call":
+def _scale(unit: str, axis: str | None, from_0: bool, steps: float, notes: list[str]) -> float:
+    """The steps in each count of the axis, or 0 where they are not given or do not apply."""
+    if axis == CALLS:
         advice = "If a call came every N steps, give --steps-per-epoch N"
         read = f"Each is read as {steps:g} steps" if steps else f"Each is read as a step. {advice}"
-        notes.append(f"W&B's {axis!r} counts calls to log, unless each named its step. {read}.")
+        notes.append(f"W&B's Step counts calls to log, unless each call gave its step. {read}.")
     elif steps and unit == "step":
         notes.append(f"--steps-per-epoch is not used, because {axis!r} counts steps.")
-    elif steps and axis and (counts == 0).any():
-        notes.append(
-            f"The epochs count from 0, and epoch n is read as step {steps:g} × n. If each was "
-            f"logged at its end, the true steps are {steps:g} later."
-        )
-    return 0 if unit == "step" else steps
+    elif steps and axis and from_0:
+        late = f"If each was logged at its end, the true steps are {steps:g} later"
+        notes.append(f"The epochs count from 0, and epoch n is read as step {steps:g} × n. {late}.")
+    return steps if unit == "epoch" or axis == CALLS else 0
 
 
 def _count_rows(curves: pd.DataFrame) -> pd.Series:
@@ -94,49 +92,47 @@ def _count_rows(curves: pd.DataFrame) -> pd.Series:
     return present.any(axis=1).cumsum() if present.all(axis=1).any() else counts
 
 
-def _runs_in(
-    frame: pd.DataFrame, flags: Flags, calls: str, notes: list[str]
-) -> Iterator[LoggedRun]:
-    """`calls` is the name that W&B's count of calls would have."""
+def _timed(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Timed:
+    """Every row's step and values, the columns that they came from, and the steps' unit."""
     names = choose_columns(frame, flags, notes)
     curves = pd.DataFrame({key: _measurements(frame[name], notes) for key, name in names.items()})
+    read_percent_signs(curves, frame, names)
     test, measured = names[judged(names)[-1]], curves[judged(names)].notna().any(axis=1).to_numpy()
-    if not tested(curves).any():
-        raise InputError(f"the column {test!r} has no values")
     if not flags.run:  # before the axis, which such a table may lack
-        row_labels.refuse_a_table_of_results(frame, tested(curves), None)
-    axis = choose_axis(frame, measured, flags)
+        row_labels.refuse_results(frame, tested(curves))
+    axis = choose_axis(frame, measured, flags) if measured.any() else None
     counts = to_numbers(frame[axis], counts=True) if axis else np.where(measured, 0, np.nan)
+    if not (tested(curves) & np.isfinite(counts)).any():
+        raise InputError(f"no row has both a step and a value of {test!r}")
     if axis and not flags.run:
-        row_labels.refuse_a_table_of_results(frame.drop(columns=axis), tested(curves), counts)
+        row_labels.refuse_results(frame.drop(columns=axis), tested(curves), counts)
     unit = _unit(axis, counts, flags)
     chosen = ", ".join(f"{key} from {name!r}" for key, name in names.items())
     notes.append(f"Took {unit}s from {_SOURCES.get(axis, repr(axis))}, {chosen}.")
-    scale = _scale("call" if axis == calls else unit, axis, counts[measured], flags, notes)
     if lost := int((measured & ~np.isfinite(counts)).sum()):
         notes.append(f"Skipped {lost} row(s) that have a value and no {unit}.")
-    usable = curves.notna().any(axis=1).to_numpy() & np.isfinite(counts)
+    scale = _scale(unit, axis, 0 in counts[measured], flags.steps_per_epoch or 0, notes)
     curves.insert(0, "step", np.round(counts * scale) if scale else counts)
-    read_percent_signs(
-        curves, {key: frame[names[key]] for key in names if key.endswith("_acc")}, flags.accuracy
-    )
-    stated = stated_by_rows(frame, usable)
-    frame, curves = frame[usable], curves[usable]
-    if not tested(curves).any():
-        raise InputError(f"no row has both {axis!r} and {test!r}")
-    if len(wrong := curves["step"][(curves["step"] % 1 != 0) | ~curves["step"].between(0, 2**53)]):
+    steps = curves["step"][curves.notna().sum(axis=1) > 1].dropna()
+    if len(wrong := steps[(steps % 1 != 0) | (steps < 0) | (steps >= 2**53)]):
         advice = "Give --steps-per-epoch N" if unit == "epoch" else "Choose another with --step"
         raise InputError(f"{axis!r} has {wrong.iloc[0]:g}, not a count. {advice}")
+    return curves.loc[steps.index], names | {"step": axis}, "step" if scale else unit
 
+
+def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[LoggedRun]:
+    curves, names, unit = _timed(frame, flags, notes)
+    stated, axis = stated_by_rows(frame, curves.index), names["step"]
+    frame = frame.loc[curves.index]
     # A setting may be named like a norm, as l2 is.
     spare = [n for n in frame.columns if parse_name(n).metric in (None, "norm")]
-    spare = [name for name in spare if name not in (axis, *names.values())]
+    spare = [name for name in spare if name not in names.values()]
     given = [name for name in (flags.run or "").split(",") if name and name.lower() != "none"]
     keys = [named(frame, name, "--run") for name in given]
-    keys = keys if flags.run else row_labels.run_columns(frame, curves, spare, timed=bool(axis))
+    keys = keys if flags.run else row_labels.run_columns(frame[spare], curves, timed=bool(axis))
     for labels, rows in row_labels.by_row_label(frame, keys):
-        own = curves.iloc[rows]
-        own = own if axis else own.assign(step=np.round(_count_rows(own) * (scale or 1.0)))
+        own, scale = curves.iloc[rows], flags.steps_per_epoch or 1.0
+        own = own if axis else own.assign(step=np.round(_count_rows(own) * scale))
         if tested(own := without_padding(own, notes)).sum() < 2:
             described = ", ".join(f"{name} {label}" for name, label in labels.items())
             notes.append(f"Skipped a run with no test curve: {described}.")
@@ -145,14 +141,11 @@ def _runs_in(
             row_labels.refuse_steps_within_epochs(frame.iloc[rows], axis)
         for number, part in enumerate(parts):
             if (step := first_clash(part)) is not None:
-                raise InputError(
-                    f"it has different values at the same step, {step:g}. If it holds several "
-                    f"runs, tell them apart with --run COLUMN{f' ({listed(spare)})' * bool(spare)}. "
-                    "Otherwise choose another axis with --step"
-                )
+                advice = f"Tell runs apart with --run {listed(spare) or 'COLUMN'}, or change --step"
+                raise InputError(f"it has different values at the same step, {step:g}. {advice}")
             numbered = labels | ({RUN_NUMBER: number} if len(parts) > 1 else {})
             merged = part.groupby("step", as_index=False).last()  # as Lightning's rows per split
-            yield LoggedRun(numbered, merged, "step" if scale else unit, stated(rows))
+            yield LoggedRun(numbered, merged, unit, stated(rows))
 
 
 def read_log(source: Path | pd.DataFrame, flags: Flags) -> Log:
@@ -161,11 +154,9 @@ def read_log(source: Path | pd.DataFrame, flags: Flags) -> Log:
     if (frame := widened(frame, flags.columns.values(), notes)).empty:
         raise InputError("it has no rows")
     flags = by_position(frame, flags)
-    calls = "Step" if any(" - " in name for name in frame.columns) else "_step"
     for labels, table in by_column_label(frame, flags.columns.values()):
-        for run in _runs_in(on_one_axis(table), flags, calls, notes):
-            run.labels = labels | run.labels
-            runs.append(run)
+        found = _runs_in(on_one_axis(table), flags, notes)
+        runs += [replace(run, labels=labels | run.labels) for run in found]
     if not any(tested(run.curves).sum() > 1 for run in runs):
         raise InputError("no run has a test value at two steps, so it holds no curve")
     if accuracies := [run.curves for run in runs if "test_acc" in run.curves]:

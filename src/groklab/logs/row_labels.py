@@ -10,13 +10,7 @@ from groklab.logs.curves import first_clash, judged, starts_afresh, tested
 from groklab.logs.layouts import MAX_LABELS, is_row_number
 from groklab.logs.names import RUN_NUMBER, parse_name, spelled
 from groklab.logs.numbers import as_text, has_values, to_numbers
-from groklab.logs.settings import (
-    LEARNING_RATE,
-    config_key,
-    is_setting,
-    names_a_run,
-    names_a_setting,
-)
+from groklab.logs.settings import Labels, config_key, is_setting, names_a_run, names_a_setting
 
 DISORDER = 0.25
 ONE_RUN = "If it is the log of one run, give --run none"
@@ -27,13 +21,10 @@ def _is_index(column: pd.Series) -> bool:
     return name.startswith(("unnamed", "header")) or (name == "id" and is_row_number(column))
 
 
-def refuse_a_table_of_results(
-    frame: pd.DataFrame, rows: np.ndarray, steps: np.ndarray | None
-) -> None:
+def refuse_results(frame: pd.DataFrame, rows: np.ndarray, steps: np.ndarray | None = None) -> None:
     """With a row per run, the settings change from row to row, or the steps are in no order."""
-    spare = frame.loc[
-        rows, [n for n in frame.columns if not (parse_name(n).metric or _is_index(frame[n]))]
-    ]
+    names = [n for n in frame.columns if not (parse_name(n).metric or _is_index(frame[n]))]
+    spare = frame.loc[rows, names]
     falls = 0.0  # the share of a run's rows at which its step goes back
     if steps is not None:
         runs = [spare[name].to_numpy() for name in spare.columns if names_a_run(name)]
@@ -41,7 +32,7 @@ def refuse_a_table_of_results(
         falls = ((own.groupby(runs).diff() if runs else own.diff()).dropna() < 0).mean()
 
     def could_label(name: str) -> bool:
-        if config_key(name) == LEARNING_RATE:  # in rising steps, it is a schedule
+        if config_key(name) == "optimizer.lr":  # in rising steps, it is a schedule
             return falls >= DISORDER
         return names_a_run(name) or names_a_setting(name) or DISORDER <= falls < 1
 
@@ -77,14 +68,12 @@ def _untangles(codes: np.ndarray, steps: pd.Series, values: pd.Series) -> bool:
     return _side_by_side(codes, steps) and bool(apart < 0.75 * values.diff().abs().sum())
 
 
-def run_columns(
-    frame: pd.DataFrame, curves: pd.DataFrame, spare: list[str], *, timed: bool
-) -> list[str]:
+def run_columns(frame: pd.DataFrame, curves: pd.DataFrame, timed: bool) -> list[str]:
     """Those that name a run, and settings whose every value has a curve from the start."""
     rows, first = tested(curves), (curves["step"] == curves["step"].min()).to_numpy()
     steps, values = curves["step"][rows], curves[judged(curves)[-1]][rows]
-    counts = {name: frame[name].nunique() for name in spare}
-    few = [n for n in spare if 1 < counts[n] <= len(frame) / 2 and has_values(frame[n]).all()]
+    counts = {name: frame[name].nunique() for name in frame.columns}
+    few = [n for n in counts if 1 < counts[n] <= len(frame) / 2 and has_values(frame[n]).all()]
     clashes = few and first_clash(curves) is not None
     found, doubtful = list[str](), list[str]()
     for name in few:

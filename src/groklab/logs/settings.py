@@ -18,9 +18,8 @@ from groklab.runs.trace import rounded
 
 Labels = dict[str, Any]
 
-LEARNING_RATE = "optimizer.lr"
 _NAMES = {
-    LEARNING_RATE: ("lr", "learning rate"),
+    "optimizer.lr": ("lr", "learning rate"),
     "optimizer.weight_decay": ("wd", "weight decay"),
     "task.train_fraction": ("train fraction", "train frac", "frac train", "training fraction"),
     "task.p": ("p", "prime", "modulus"),
@@ -54,7 +53,7 @@ def names_a_run(name: str) -> bool:
 
 
 def names_a_setting(name: str) -> bool:
-    return spelled(name) in SETTING_NAMES or config_key(name) not in (None, LEARNING_RATE)
+    return spelled(name) in SETTING_NAMES or config_key(name) not in (None, "optimizer.lr")
 
 
 def _held_values(frame: pd.DataFrame) -> Settings:
@@ -62,16 +61,16 @@ def _held_values(frame: pd.DataFrame) -> Settings:
     found: dict[str, set[float]] = {}
     for name in frame.columns:
         with suppress(InputError):  # text, such as lr=cosine
-            values, key = (v := to_numbers(frame[name]))[np.isfinite(v)], str(config_key(name))
-            if len(values) and (values == (peak := float(values.max()))).mean() > 0.5:
-                if peak.is_integer() or key not in ("seed", "task.p"):  # dropout is called p too
-                    found.setdefault(key, set()).add(rounded(peak) if peak % 1 else int(peak))
+            values, key = pd.Series(to_numbers(frame[name])).dropna(), str(config_key(name))
+            is_held = (values == (peak := float(values.max()))).mean() > 0.5 and np.isfinite(peak)
+            if is_held and not (peak % 1 and key in ("seed", "task.p")):  # dropout is called p too
+                found.setdefault(key, set()).add(rounded(peak) if peak % 1 else int(peak))
     return {key: values.pop() for key, values in found.items() if len(values) == 1}
 
 
-def stated_by_rows(frame: pd.DataFrame, usable: np.ndarray) -> Callable[[np.ndarray], Settings]:
+def stated_by_rows(frame: pd.DataFrame, usable: pd.Index) -> Callable[[np.ndarray], Settings]:
     """A run's own rows come first. The rest may stand in a line of metadata."""
-    own = (frame := frame[list(filter(config_key, frame.columns))])[usable]
+    own = (frame := frame[[name for name in frame.columns if config_key(name)]]).loc[usable]
     in_rows = {config_key(name) for name in own.columns if has_values(own[name]).any()}
     elsewhere = {key: value for key, value in _held_values(frame).items() if key not in in_rows}
     return lambda rows: elsewhere | _held_values(own.iloc[rows])
@@ -85,12 +84,8 @@ def labels_as_keys(labels: Labels) -> Settings:
         value = parse_value(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", str(label).strip()))
         value = value if isinstance(value, str) or abs(value) < 2**53 else str(label)
         key = re.sub(r"[^a-z\d_]+", "_", spelled(name)).strip("_") or "run"
-        if (
-            name in seeds
-            and not isinstance(value, str)
-            and 0 <= value <= MAX_SEED
-            and not value % 1
-        ):
+        is_count = not isinstance(value, str) and 0 <= value <= MAX_SEED and value % 1 == 0
+        if is_count and name in seeds:
             settings["seed"] = int(value)
         else:
             settings[EXTRA + (key if key[0].isalpha() else f"_{key}")] = value

@@ -5,6 +5,7 @@ import io
 import re
 from itertools import islice
 
+import numpy as np
 import pandas as pd
 
 from groklab.errors import InputError
@@ -48,7 +49,7 @@ def _without_cut_line(text: str, separator: str, notes: list[str]) -> str:
     return text
 
 
-def _remarks(rows: pd.DataFrame, whole: pd.Series) -> pd.Series:
+def _remarks(rows: pd.DataFrame, whole: pd.Series) -> np.ndarray:
     """Lines that are no rows: comments, a header again, other output, and closing summaries."""
     lead = rows[next((n for n in rows if any(rows[n][:SAMPLE_LINES].str.strip())), 0)].str.strip()
     counts = lead.str.match(r"[-.]*\d").astype(bool)
@@ -58,9 +59,9 @@ def _remarks(rows: pd.DataFrame, whole: pd.Series) -> pd.Series:
     is_remark = (numbers == 0) | (lead[~counts].str.startswith("#") & ~whole[~counts])
     if counts.any() and (counts[lead != ""].iloc[0] or counts[lead != ""].mean() > 0.6):
         closing = (odd.index > counts[::-1].idxmax()) & ~lead[~counts].duplicated(keep=False)
-        usual = sum(map(is_number, rows.loc[counts.idxmax()][:40]))
+        usual = sum(map(is_number, rows[counts].iloc[0, :40]))
         is_remark |= worded & (~whole[~counts] | closing | (2 * numbers <= usual))
-    return is_remark.astype(bool).reindex(rows.index, fill_value=False)
+    return np.array(is_remark.reindex(rows.index, fill_value=False), bool)
 
 
 def read_delimited(text: str, notes: list[str]) -> pd.DataFrame:
@@ -81,17 +82,13 @@ def read_delimited(text: str, notes: list[str]) -> pd.DataFrame:
     short = rows.iloc[:, : len(header)].eq(END).any(axis=1).astype(bool)
     whole = ~short & rows[width].str.strip().isin((END, ""))
     skipped = _remarks(rows, whole)
-    skipped[skipped[::-1].idxmin()] |= not whole[skipped[::-1].idxmin()]  # cut short
-
-    def shown(row: int) -> str:
-        return separator.join(rows.loc[row]).partition(END)[0].strip(f" {separator}")[:60]
-
-    if (ragged := ~(whole | skipped)).any():
-        cells = f"{'fewer' if short[ragged.idxmax()] else 'more'} cells than the header's {width}"
-        raise InputError(f"the line {shown(int(ragged.idxmax()))!r} has {cells}")
-    if worded := [
-        line for row in rows.index[skipped][-99:] if re.search(r"\w", line := shown(row))
-    ]:
-        notes.append(f"Skipped lines that are no rows or are cut short, such as {worded[-1]!r}.")
+    ragged = np.flatnonzero(~whole & ~skipped)
+    shown = rows.iloc[ragged[:1] if len(ragged) else np.flatnonzero(skipped)[-99:]].to_numpy()
+    texts = [separator.join(row).partition(END)[0].strip(f" {separator}")[:60] for row in shown]
+    if len(ragged) and not skipped[ragged[0] + 1 :].all():  # the last row may be cut short
+        cells = "fewer" if short[ragged[0]] else "more"
+        raise InputError(f"the line {texts[0]!r} has {cells} cells than the header's {width}")
+    if texts := [text for text in texts if re.search(r"\w", text)]:
+        notes.append(f"Skipped lines that are no rows or are cut short, such as {texts[-1]!r}.")
     names = distinct_names([*header, *[""] * (width - len(header))])
-    return rows[~skipped].drop(columns=width).set_axis(list(names), axis=1)
+    return rows[whole & ~skipped].drop(columns=width).set_axis(list(names), axis=1)

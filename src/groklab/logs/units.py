@@ -10,31 +10,22 @@ from groklab.logs.curves import judged
 from groklab.logs.numbers import as_text
 
 ONE = 1 + 1e-4  # with rounding
-IN_DOUBT = (
-    "its accuracies could be percentages that never pass 1%. "
-    "Settle it with --accuracy percent or --accuracy fraction"
-)
 
 
-def read_percent_signs(curves: pd.DataFrame, cells: dict[str, pd.Series], unit: str | None) -> None:
-    """Beside fractions, a cell's 97.5% becomes 0.975."""
-    text = {k: c for k, c in cells.items() if not pd.api.types.is_numeric_dtype(c)}
-    signed = pd.DataFrame(False, curves.index, list(cells))
-    signed = signed.assign(
-        **{k: as_text(c).str.endswith("%").to_numpy(bool) for k, c in text.items()}
-    )
-    if not (curves[list(cells)][~signed] > 1).any(axis=None):
-        curves[signed] /= 100
-    curves.attrs["marked"] = any(
-        "%" in str(c.name) and not signed[k].any() for k, c in cells.items()
-    )
+def read_percent_signs(curves: pd.DataFrame, frame: pd.DataFrame, names: dict[str, str]) -> None:
+    """Beside fractions, a cell's 97.5% becomes 0.975. A sign in a header is only remembered."""
+    cells = {key: frame[name] for key, name in names.items() if key.endswith("_acc")}
+    signed = {key: as_text(c).str.endswith("%").to_numpy(bool) for key, c in cells.items()}
+    if signed and not any((curves[key][~signs] > 1).any() for key, signs in signed.items()):
+        curves[list(signed)] /= np.where([*signed.values()], 100, 1).T
+    curves.attrs["marked"] = any("%" in names[key] and not signed[key].any() for key in signed)
 
 
 def _looks_like_chance_in_percent(run: pd.DataFrame) -> bool:
     """Chance among a hundred classes is about 1%, which as a fraction would be a perfect score."""
-    if {"train_loss", "train_acc"} <= {*run} and run["train_acc"].min() > 0.3:
-        if (losses := run["train_loss"][run["train_acc"] >= 0.9]).notna().any():
-            return bool(losses.min() > 3)
+    fits = run.reindex(columns=["train_loss", "train_acc"]).dropna()
+    if (fits["train_acc"] >= 0.9).any() and run["train_acc"].min() > 0.3:
+        return bool(fits["train_loss"][fits["train_acc"] >= 0.9].min() > 3)
     first = run.dropna(subset="test_acc")[:1]
     return bool(((first["step"] == 0) & (first["test_acc"] >= 0.7)).any())
 
@@ -55,10 +46,10 @@ def _outside(points: pd.DataFrame, limit: int) -> str | None:
 def _unit(runs: Sequence[pd.DataFrame], points: pd.DataFrame, notes: list[str]) -> str:
     train, test = points.get("train_acc", pd.Series([np.nan])), points["test_acc"]
     if not _outside(points, 1):
-        if any(r.attrs.get("marked") for r in runs) or all(
-            map(_looks_like_chance_in_percent, runs)
-        ):
-            raise InputError(IN_DOUBT)
+        is_marked = any(run.attrs.get("marked") for run in runs)
+        if is_marked or all(map(_looks_like_chance_in_percent, runs)):
+            advice = "Settle it with --accuracy percent or --accuracy fraction"
+            raise InputError(f"its accuracies could be percentages that never pass 1%. {advice}")
         return "fraction"
     if not (_passes_one(train) or _passes_one(test)):
         cause = f"{_outside(points, 1)}, and nearly all other accuracies could be fractions"
@@ -68,10 +59,8 @@ def _unit(runs: Sequence[pd.DataFrame], points: pd.DataFrame, notes: list[str]) 
         cause = "some of its runs seem to be in percent, and others in fractions"
         raise InputError(f"{cause}. Import them from separate files, or give --accuracy percent")
     if train.notna().any() and not _passes_one(train) and test.max() > 10:
-        raise InputError(
-            f"its training accuracy peaks at {train.max():g} and its test accuracy at "
-            f"{test.max():g}, so their units differ. Save both as fractions, or both in percent"
-        )
+        cause = f"train_acc peaks at {train.max():g} and test_acc at {test.max():g}"
+        raise InputError(f"{cause}, so their units differ. Save both in percent, or as fractions")
     if test.max() <= ONE:
         notes.append(f"The test accuracy peaks at {test.max():g}, which is read as percent too.")
     return "percent"
