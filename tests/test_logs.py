@@ -148,6 +148,12 @@ ONE_RUN = {
     "wrapped records": {"best": 1, "log_history": LOG.to_dict("records")},
     "wrapped lists": {"args": {"seed": 1}, "history": LISTS},
     "nested lists": {"steps": STEPS, "train": {"acc": TRAIN}, "test": {"acc": TEST}},
+    "losses apart": {
+        "step": STEPS,
+        "losses": {"train_loss": TRAIN, "test_loss": TEST},
+        "accuracies": {"train_acc": TRAIN, "test_acc": TEST},
+    },
+    "records with each batch's loss": [r | {"losses": [2, 1]} for r in LOG.to_dict("records")],
     "own axes": {
         "train_steps": STEPS,
         "train_acc": TRAIN,
@@ -320,6 +326,7 @@ BAD = {
     "ragged": (CSV.replace("0.125", "0.125,7"), "'500,1.0,0.125,7' has more cells"),
     "a lost cell": (CSV.replace("500,1.0,0.125", "500,0.125"), "'500,0.125' has fewer cells"),
     "broken line": (lines(LOG).replace("}", "", 1), "line 1"),
+    "other digits": (CSV.replace("500", "\uff15"), "not a number"),
     "counts": (csv(LOG * [1, 500, 500]), "outside 0 to 100"),
     "mixed units": (csv(LOG * [1, 1, 100]), "units differ"),
     "clash": (CSV.replace("500,1.0,0.125", "500,1.0,0.125\n500,1.0,0.99"), "--run"),

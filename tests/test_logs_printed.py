@@ -59,6 +59,7 @@ LINES = {
     "slashes": "global_step={s} acc/train={a} acc/val={b}",
     "two at once": "step {s} train/test loss: {x}/{y} train/test acc: {a}/{b}",
     "two at once, after": "step {s} acc (train/val) = {A:.1f} / {B:.1f}%",
+    "loss and accuracy at once": "step {s} train loss/acc {x}/{A:.1f}% val loss/acc {y}/{B:.1f}%",
     "step and epoch": "epoch {e} step {s} train_acc {a} val_acc {b}",
     "step last": "train_acc={a} val_acc={b} step={s}",
     "test first": "step={s} val_loss={y} val_acc={b} loss={x} acc={a}",
@@ -194,6 +195,7 @@ def test_runs_that_print_in_turns_are_told_apart_by_their_labels():
         "Memorised at step 200 (train_acc=0.995)\nGrokked at step 1200: val_acc=0.975",
         "Best val_acc: 0.99 at step 500",
         "Final val_acc: 0.5",
+        ">>> GROKKED at step 1500 (val_acc=0.9904)",
         "val_acc=0.5",
         "8/8 [=====] - 0s - loss: 0.1 - accuracy: 0.5",
     ],
@@ -211,6 +213,16 @@ UNCLEAR = {
         "step {s} train={a} test={b}",
         "'test'",
         ["--train-acc=train", "--test-acc=test"],
+    ),
+    "a loss, then bare splits": (
+        "step {s} loss {x} train {a} val {b} (3.5s)",
+        "'train', 'val'",
+        ["--train-acc=train", "--test-acc=val"],
+    ),
+    "unnamed pairs": (
+        "step {s} | train {x}/{a} | test {y}/{b}",
+        "'test', 'test #2'",
+        ["--train-acc=train #2", "--test-acc=test #2"],
     ),
     "an odd axis": ("t={s} train_acc={a} val_acc={b}", "'t'", ["--step=t"]),
     "an odd name": ("step={s} train_acc={a} score={b}", "'score'", ["--test-acc=score"]),
@@ -245,6 +257,10 @@ def test_a_line_that_is_cut_short_is_no_collapse():
         + "step 1600 train acc 100.0 test acc 9"
     )
     assert read(text).json[0]["collapsed"] is False
+
+
+def test_decimal_commas_are_not_cut_at_the_comma():
+    assert milestones(read(printed(PLAIN).replace(".", ","))) == [(200, 1200)]
 
 
 def test_printed_settings_reach_a_preset():

@@ -25,8 +25,8 @@ def _shape(line: str) -> str:
     return re.sub(r"\d+", "0", "".join(line.split()))
 
 
-def _lines(text: str) -> Iterator[tuple[Row, Row]]:
-    """Each line's axes, and its other values with the settings that were printed above its run."""
+def _lines(text: str) -> Iterator[tuple[Row, Row, bool]]:
+    """Each line's axes, its values with the settings above its run, and whether it is a remark."""
     settings, latest, advancing = Row(), dict[str, float](), set[str]()
     heading, started = "", False
     for line in re.findall(r"(?m)^(?=.*[^\W_]).{1,5000}", text):
@@ -52,18 +52,21 @@ def _lines(text: str) -> Iterator[tuple[Row, Row]]:
             latest[main] = step
         if measures or axes:
             started |= measures
-            yield axes, settings | values
+            yield axes, settings | values, bool(_REMARK.search(line))
 
 
 def _rows(text: str) -> Iterator[Row]:
     """A line that names no step belongs to the step before it, unless it repeats a value."""
     at, row = Row(), Row()
-    for axes, values in _lines(text):
+    for axes, values, is_remark in _lines(text):
         counts_batches = axes.keys() == {COUNTER} and bool(at.keys() - {COUNTER})
         is_closed = counts_batches and any(map(_is_test, row)) and not any(map(_is_test, values))
         updates = COUNTER in axes and not is_closed  # a progress bar is drawn many times
         axes = {} if counts_batches else axes
-        if (axes and axes != at) or (not updates and any(map(is_measure, values.keys() & row))):
+        repeats = not updates and any(map(is_measure, values.keys() & row))
+        if repeats and is_remark and axes and axes.items() <= at.items():
+            continue
+        if (axes and axes != at) or repeats:
             yield at | row
             epoch = {n: v for n, v in at.items() if axes and parse_name(n).metric == "epoch"}
             at, row = epoch | axes, {}

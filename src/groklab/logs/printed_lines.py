@@ -14,14 +14,14 @@ _NOISE = re.compile(
     r"|(?<![\d.])\d+%\|[^|]*\||\((%|percent)\)|\b(\w+\.)?(tensor|[Aa]rray|float\d\d)\("
     r"|Dropout\(p=[\d.]+"  # in a printed model, where p is no modulus
 )
-_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d,])|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_NUMBER = r"[-+]?(?:\d+(?:,\d+)*\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _VALUE = re.compile(
     rf"(?i)(?<![\w.@])(?<![a-z]-)(?<!top )(?P<value>{_NUMBER}|nan\b|inf\b)(?P<unit> ?%|[a-z]*)"
     rf"(?: ?(?:/|of) *(?P<second>{_NUMBER})(?P<sign>%?))?"
 )
 _NAME = re.compile(r"[^\W\d](?:[\w./@-]| (?=\(?\w)|\([\w /]+\))*(?=[\s:=#|\[(]*$)")
 _FILLER = re.compile(r"(?i)\b(average|avg|mean|current|running|on|the|is|was)\b\.? ?")
-_TWO_SPLITS = re.compile(r"(?i)\b(train\w*) ?/ ?(test|val\w*)\b")
+_TWO = re.compile(r"(?i)\b(train\w*(?= ?/ ?(?:test|val))|loss(?=/acc)|acc\w*(?=/loss)) ?/ ?(\w+)")
 _LABEL = re.compile(rf"(?i)\b({'|'.join(RUN_NAMES + SETTING_NAMES)}) *[=:] *([a-z][\w.-]*)")
 _ABBREVIATED = {"ep": "epoch", "e": "epoch", "it": "step", "itr": "step", "batch": COUNTER}
 
@@ -53,16 +53,16 @@ def _values(line: str) -> Iterator[tuple[str, str, str]]:
     for found in _VALUE.finditer(line):
         lead, (value, unit, second, sign) = line[end : found.start()], found.groups()
         name, is_first, end = _name_at_end(lead), not end, found.end()
-        value += "%" * ("%" in unit)
+        value = (value.replace(",", "") if "." in value else value) + "%" * ("%" in unit)
         counts = not unit and value.replace(",", "").isdigit()
         if unit.lower() == "k" and is_axis(name):
-            value = str(round(float(value.replace(",", "")) * 1000))
-        if second and _TWO_SPLITS.search(name):  # train/test acc: 0.9/0.1
-            yield lead, _TWO_SPLITS.sub(r"\1", name), value + sign * ("%" not in value)
-            yield "", _TWO_SPLITS.sub(r"\2", name), second + sign
-        elif second and is_measure(name) and counts and second.isdigit() and int(second):
-            yield lead, name, str(int(value.replace(",", "")) / int(second))  # 97/100 right
-        elif second and is_measure(name):
+            value = f"{float(value.replace(',', '')) * 1000:.0f}"
+        if second and _TWO.search(name):  # train/test acc: 0.9/0.1
+            yield lead, _TWO.sub(r"\1", name), value + sign * (not unit and "loss" not in name)
+            yield "", _TWO.sub(r"\2", name), second + sign
+        elif second and is_measure(name) and counts and second.isdigit() and float(second):
+            yield lead, name, str(float(value.replace(",", "")) / float(second))  # 97/100 right
+        elif second and not is_axis(name) and (is_measure(name) or "." in value):
             yield from ((lead, name, value), ("", name, second + sign))
         elif counts and not is_axis(name) and (second or (is_first and not lead.strip(" [(#|-"))):
             yield lead, COUNTER, value
@@ -78,7 +78,7 @@ def pairs_in(line: str, split: str = "") -> dict[str, str]:
     pairs, metric, joined = dict(_LABEL.findall(line)), None, False
     for lead, name, value in values:
         before, own = parse_name(lead), parse_name(name)
-        metric = before.metric or metric
+        metric = None if own.metric and not own.split else before.metric or metric
         if before.split:
             split, joined = before.split, bool(own.split) and " " not in name
         if own.split and not (own.metric or own.rest) and metric in MEASURES:
@@ -89,6 +89,6 @@ def pairs_in(line: str, split: str = "") -> dict[str, str]:
             if not (is_apart or (own.metric, split, own.rest) in explicit):
                 name = f"{split} {name}"
         seen[name] += 1
-        if name and (seen[name] == 1 or is_measure(name)):
+        if name and (seen[name] == 1 or own.is_measure or own.split):
             pairs[name + f" #{seen[name]}" * (seen[name] > 1)] = value
     return pairs

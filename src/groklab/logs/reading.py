@@ -113,7 +113,7 @@ def _timed(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Timed:
         notes.append(f"Skipped {lost} row(s) that have a value and no {unit}.")
     scale = _scale(unit, axis, 0 in counts[measured], flags.steps_per_epoch or 0, notes)
     curves.insert(0, "step", np.round(counts * scale) if scale else counts)
-    steps = curves["step"][curves.notna().sum(axis=1) > 1].dropna()
+    steps = curves["step"][(curves.notna().sum(axis=1) > 1) & np.isfinite(counts)]
     if len(wrong := steps[(steps % 1 != 0) | (steps < 0) | (steps >= 2**53)]):
         advice = "Give --steps-per-epoch N" if unit == "epoch" else "Choose another with --step"
         raise InputError(f"{axis!r} has {wrong.iloc[0]:g}, not a count. {advice}")
