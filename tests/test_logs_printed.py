@@ -60,6 +60,9 @@ LINES = {
     "two at once": "step {s} train/test loss: {x}/{y} train/test acc: {a}/{b}",
     "two at once, after": "step {s} acc (train/val) = {A:.1f} / {B:.1f}%",
     "loss and accuracy at once": "step {s} train loss/acc {x}/{A:.1f}% val loss/acc {y}/{B:.1f}%",
+    "arrows": "[Epoch {s}] Train Acc -> {a} ; Test Acc → {b}",
+    "no space": "epoch{s} train_acc={a} val_acc={b}",
+    "a step per split": "Train step {s}: acc {a}\nEval step {s}: acc {b}",
     "step and epoch": "epoch {e} step {s} train_acc {a} val_acc {b}",
     "step last": "train_acc={a} val_acc={b} step={s}",
     "test first": "step={s} val_loss={y} val_acc={b} loss={x} acc={a}",
@@ -136,6 +139,8 @@ TABLES = {
         "┏━━━┳━━━┳━━━┓\n┃ Step ┃ Train acc ┃ Test acc ┃\n┡━━━╇━━━╇━━━┩",
         "│ {s} │ {a} │ {b} │",
     ),
+    "under a heading": ("seed 1\nepoch loss acc Val Acc", "{s} {x} {a} {b}"),
+    "counted": ("Epoch | Train Acc | Val Acc", "{s}/1500 | {a} | {b}"),
     "interrupted": (
         "step train_acc val_acc",
         "{s} {a} {b}\nSaved checkpoint {s}\nbest val_acc={b}",
@@ -261,6 +266,12 @@ def test_a_line_that_is_cut_short_is_no_collapse():
 
 def test_decimal_commas_are_not_cut_at_the_comma():
     assert milestones(read(printed(PLAIN).replace(".", ","))) == [(200, 1200)]
+
+
+def test_a_curve_is_found_below_much_other_output_and_behind_an_unfinished_line():
+    downloading = "Downloading:  12%|█         | 1.2M/9.9M [00:01<00:09, 1.0MB/s]\r" * 3000
+    text = downloading + printed(PLAIN).replace("step=200", "保存step=200")
+    assert milestones(read(text)) == [(200, 1200)]
 
 
 def test_printed_settings_reach_a_preset():

@@ -49,8 +49,9 @@ def by_position(frame: pd.DataFrame, flags: Flags) -> Flags:
         return flags
     if frame.shape[1] == 3 and not flags.columns:
         steps, train, test = (pd.Series(to_numbers(frame[name])).dropna() for name in frame)
-        rises = all(len(v) and v[1:].mean() > v.iloc[0] for v in (steps, train))
-        if rises and train.mean() > test.mean() and test.head(1).max() < train.max() / 1.5:
+        rises = all(len(v) > 1 and v[1:].mean() > v.iloc[0] for v in (steps, train))
+        lags = rises and len(test) and train.mean() > test.mean() > test.iloc[0] - 0.02
+        if lags and (max(train.max(), test.max()) < 1.001 or test.max() > 90):
             return replace(flags, columns={"step": "1", "train_acc": "2", "test_acc": "3"})
     raise InputError(
         f"it has no header. Name its {frame.shape[1]} columns by position, as in "
@@ -180,8 +181,6 @@ def choose_axis(frame: pd.DataFrame, measured: np.ndarray, flags: Flags) -> str 
     if given := flags.columns.get("step"):
         return named(frame, given, "--step") if given in frame or given.lower() != "row" else None
     if not ((name := _axis_column(frame, measured)) or flags.steps_per_epoch):
-        raise InputError(
-            "it has no step axis. Name one with --step COLUMN, or count rows as epochs 1, 2, 3 "
-            f"with --step row or --steps-per-epoch N. The columns are {listed(frame)}"
-        )
+        rows = "or count rows as epochs 1, 2, 3 with --step row or --steps-per-epoch N"
+        raise InputError(f"it has no step axis. Give --step one of {listed(frame)}, {rows}")
     return name

@@ -28,7 +28,7 @@ from groklab.logs.text_tables import read_delimited
 
 MAX_BYTES = 500_000_000
 CHUNK_RECORDS = 50_000
-SAMPLE_CHARACTERS = 300_000
+SAMPLE_CHARACTERS = 100_000
 
 _DAMAGE = (pa.ArrowException, BadZipFile, zlib.error, csv.Error, ValueError, OSError, EOFError)
 _NUMBERS = re.compile(r"(?m)(?:^|\t)[\d.].*\t[\d.].*$")  # a line with several
@@ -42,16 +42,17 @@ def _check_size(size: int, when: str = " once unpacked") -> None:
 
 def _table_or_printed(text: str, notes: list[str]) -> pd.DataFrame:
     """Output may hold a table and printed values. The one with more rows is the curve."""
-    sample = text[:SAMPLE_CHARACTERS]
-    if len(printed := read_printed(sample, [])) < 2:
-        return read_delimited(text, notes)
+    sample, is_table = text[:SAMPLE_CHARACTERS], False
     with suppress(ValueError):
         table = read_delimited(sample, [])
         numeric = [name for name in table.columns if any(map(is_number, table[name][:50]))]
         known = [n for n in numeric if n.isdigit() or (parse_name(n).metric and "=" not in n)]
-        if len(table) >= len(printed) and (len(known) > 1 or "value" in map(spelled, numeric)):
-            return read_delimited(text, notes)
-    return read_printed(text, notes)
+        is_table = len(known) > 1 or "value" in map(spelled, numeric)
+        is_table = is_table and len(table) >= len(read_printed(sample, []))
+    if is_table or len(printed := read_printed(text, own := list[str]())) < 2:
+        return read_delimited(text, notes)
+    notes += own
+    return printed
 
 
 def _notebook(text: str, notes: list[str]) -> pd.DataFrame:

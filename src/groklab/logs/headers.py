@@ -43,7 +43,8 @@ def find_header(lines: list[Line]) -> Line:
     """The last line that the names take, and the names. Lines beside them hold splits or units."""
     if not (rows := [line for line in lines if len(line[1]) > 1]):
         raise InputError("it has neither a table nor printed lines such as step=100 test_acc=0.5")
-    above = next((i for i, (_, c) in enumerate(rows) if 2 * sum(map(is_number, c)) >= len(c)), 0)
+    numeric = (2 * sum(map(is_number, c)) >= max(len(c), 3 - is_number(c[0])) for _, c in rows)
+    above = next((place for place, is_row in enumerate(numeric) if is_row), 0)
     number, first = rows[above]
     top = [line for line in rows[: above + 1] if 2 * len(line[1]) > len(first)]
     is_data = first[0] and all(re.fullmatch(r"(?i)[-+\d.,e%: ]*|nan|inf", c) for c in first)

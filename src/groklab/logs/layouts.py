@@ -28,8 +28,8 @@ def is_row_number(column: pd.Series) -> bool:
 def _labels_in(column: pd.Series) -> list[str]:
     if pd.api.types.is_numeric_dtype(column) or column.iloc[:MAX_LABELS].nunique() > MAX_LABELS / 2:
         return []
-    values = column.dropna().unique()
-    return [v for v in values if isinstance(v, str) and v.strip() and len(values) < MAX_LABELS]
+    values = list(found) if len(found := column.dropna().unique()) < MAX_LABELS else []
+    return [value for value in values if isinstance(value, str) and value.strip()]
 
 
 def _quantity_columns(labels: dict[str, list[str]], wanted: Collection[str] = ()) -> list[str]:

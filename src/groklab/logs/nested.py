@@ -135,7 +135,7 @@ def _side_by_side(leaves: Mapping[str, Any]) -> pd.DataFrame:
     for name, leaf in leaves.items():
         if isinstance(leaf, Mapping) and not any(isinstance(v, dict | list) for v in leaf.values()):
             parts.append(pd.DataFrame({UNNAMED_AXIS: map(int, leaf), name: list(leaf.values())}))
-        elif _is_series(leaf) and isinstance(leaf[0], Mapping):
+        elif _is_series(leaf) and _are_records(leaf):
             parts.append(own := _records(leaf))
             own.columns = pd.Index([c if _is_axis(c) else f"{name}/{c}" for c in own.columns])
         elif _is_series(leaf):

@@ -36,6 +36,7 @@ def to_numbers(column: pd.Series, *, counts: bool = False) -> np.ndarray:
     with suppress(pa.ArrowInvalid):  # most logs hold plain numbers, and some hold millions
         return _cast(text, pa.int64() if counts else pa.float64())
     text = text.str.replace(r"^tensor\(([^,)]+).*\)$", r"\1", regex=True).str.rstrip("% \xa0")
+    text = text.str.replace("/ *[0-9]+$", "", regex=True) if counts else text  # as in 30/360
     # 0.000 and 1000.000 show a number format, and 1.000 beside 500 is a thousand.
     if counts and not text.str.fullmatch(r"(?:(?:0|\d{4,})[,.]\d+|\d+[,.](?:\d\d?|\d{4,}))").any():
         if text.str.fullmatch(r"\d{1,3}[,.]000").all():

@@ -29,7 +29,7 @@ def _lines(text: str) -> Iterator[tuple[Row, Row, bool]]:
     """Each line's axes, its values with the settings above its run, and whether it is a remark."""
     settings, latest, advancing = Row(), dict[str, float](), set[str]()
     heading, started = "", False
-    for line in re.findall(r"(?m)^(?=.*[^\W_]).{1,5000}", text):
+    for line in re.findall(r"(?m)^(?=.*[^\W\d_]).{1,5000}", text):
         values = pairs_in(line, heading)
         if not (measures := any(map(is_measure, values))):
             # What only follows a run, as a result does, must not label the next one.
@@ -95,6 +95,7 @@ def read_printed(text: str, notes: list[str]) -> pd.DataFrame:
     closing = present.columns[present.sum() <= min((moves < 0).sum() + 1, tests.sum() / 3)]
     # A batch's number starts again while its epoch goes on.
     restarts = (counts.ffill().diff() <= 0)[counts[main].diff() > 0].mean() > 0.5
-    inner = [n for n in axes if n != main and (n == COUNTER or n not in covering or restarts[n])]
+    kept = axes if parse_name(main).split else covering  # a split may count its own steps
+    inner = [n for n in axes if n != main and (n == COUNTER or n not in kept or restarts[n])]
     frame = frame.drop(columns=[*closing, *inner])
     return frame.groupby(counts[main].diff().ne(0).cumsum()).last() if inner else frame

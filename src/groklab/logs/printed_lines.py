@@ -12,7 +12,7 @@ _NOISE = re.compile(
     r"\x1b\[[\d;?]*[A-Za-z]|[\b\"'{}]|\b(INFO|DEBUG|WARNING)\b"  # colours, quotes and levels
     r"|\b\d{4}[-/]\d\d[-/]\d\d|(?<![\d.])\d+:\d\d(:\d\d([.,]\d+)?|(?=[<\]]))"  # dates and times
     r"|(?<![\d.])\d+%\|[^|]*\||\((%|percent)\)|\b(\w+\.)?(tensor|[Aa]rray|float\d\d)\("
-    r"|Dropout\(p=[\d.]+"  # in a printed model, where p is no modulus
+    r"|->|→|(?i:(?<=\bepoch)|(?<=\bstep))_?(?=\d)|Dropout\(p=[\d.]+"  # that p is no modulus
 )
 _NUMBER = r"[-+]?(?:\d+(?:,\d+)*\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _VALUE = re.compile(
@@ -40,7 +40,7 @@ def _name_at_end(lead: str) -> str:
     """In "[run] Validation at step: " it is "step", and in "| Avg train loss = " "train loss"."""
     found = _NAME.search(lead[-100:].rstrip())
     name = " ".join(_FILLER.sub("", found[0] if found else "").split())
-    last = re.split(r"(?i)(?<!global)(?<!eval)(?<!val) ", name)[-1]
+    last = re.split(r"(?i)(?<!global)(?<!eval)(?<!val) |[^ -~]", name)[-1]
     last = _ABBREVIATED.get(last.lower(), last)
     if is_measure(name):
         return name

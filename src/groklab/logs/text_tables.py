@@ -17,9 +17,9 @@ SAMPLE_CHARACTERS = 4_000_000
 TAIL_LINES = 10
 END = "\x03"  # closes each row, since pandas would pad a short one without a word
 
-_HEADER = re.compile(r"(?im)^(?=.*(step|epoch|iter))(?=.*(acc|loss))(?!.*\b\d).*\n[\W_]*\d")
+_HEADER = re.compile(r"(?im)^(?=.*(?:step|epoch|iter))(?=.*(?:acc|loss))(?!.*\b\d)(.*)\n[\W_]*\d")
 _SPACED = re.compile(r"\s*[^\s,;|]+( +[^\s,;|]+)+\s*")
-_SPACE_IN_A_NAME = re.compile(r"(?i)(?<=[a-z]) (?=(acc|accuracy|loss|norm)\b|\()")
+_SPACED_NAME = re.compile(r"(?i)\b((?:train|test|e?val|weight)[a-z]*) (?=acc|loss|norm)| (?=\()")
 _ENDING = re.compile(r'(?i)(e[+-]\d\d|%)"?\s*$')
 
 
@@ -32,8 +32,8 @@ def _from_the_table_on(text: str) -> str:
     if 2 * sum(bool(_SPACED.fullmatch(line)) for line in lines) <= len(lines):
         return text
     text = re.sub(r"\A((?:#.*\n)*)#", r"\1", text)  # numpy.savetxt marks its header
-    if (header := _HEADER.search(text[:100_000])) and len(_SPACE_IN_A_NAME.findall(header[0])) > 1:
-        text = text.replace(header[0], _SPACE_IN_A_NAME.sub("_", header[0]))
+    if header := _HEADER.search(text[:100_000]):
+        text = text.replace(header[1], _SPACED_NAME.sub(r"\1_", header[1]))
     return "\n".join("\t".join(line.split()) for line in text.split("\n"))
 
 
@@ -52,9 +52,9 @@ def _without_cut_line(text: str, separator: str, notes: list[str]) -> str:
 def _remarks(rows: pd.DataFrame, whole: pd.Series) -> np.ndarray:
     """Lines that are no rows: comments, a header again, other output, and closing summaries."""
     lead = rows[next((n for n in rows if any(rows[n][:SAMPLE_LINES].str.strip())), 0)].str.strip()
-    counts = lead.str.match(r"[-.]*\d").astype(bool)
+    counts = lead.str.match("[-.]*[0-9]").astype(bool)
     odd = rows[~counts].iloc[:, :40]
-    numbers = odd.apply(lambda cells: cells.str.match(r"\s*[-.]*\d")).sum(axis=1)
+    numbers = odd.apply(lambda cells: cells.str.match("[ \t]*[-.]*[0-9]")).sum(axis=1)
     worded = ~lead[~counts].str.lower().isin((*GAPS, "inf"))
     is_remark = (numbers == 0) | (lead[~counts].str.startswith("#") & ~whole[~counts])
     if counts.any() and (counts[lead != ""].iloc[0] or counts[lead != ""].mean() > 0.6):
