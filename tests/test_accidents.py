@@ -73,7 +73,7 @@ def test_two_sweeps_share_a_store(caplog):
 
 def test_a_listing_holds_no_trace_in_memory():
     def bytes_per_run(folder, end):
-        store = groklab.Store(folder)
+        store = writable(folder)
         for config in configs_of(["seed=0..49"]):
             store.save(make_run(config, grokking_trace(end=end)))
         tracemalloc.start()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-import groklab
+from groklab.runs.store import writable
 from groklab.studies.held_out import freezing
 from groklab.theories.registry import BUILT_IN
 from tests.helpers import cli, config_of
@@ -103,13 +103,13 @@ def test_a_changed_prediction_or_forecast_fails_verification():
 @pytest.mark.parametrize("store", ["study/runs", "elsewhere"])
 def test_freeze_refuses_once_a_held_out_run_exists(store, other):
     fitted_study()
-    groklab.Store(store).save(run_generalising_at(config_of(*HELD_OUT, *other), 500))
+    writable(store).save(run_generalising_at(config_of(*HELD_OUT, *other), 500))
     assert_refused("freeze", "held-out run(s) already exist", "--store", store)
 
 
 def test_freeze_lists_other_seeds_of_a_held_out_cell():
     study = fitted_study()
-    groklab.Store("elsewhere").save(run_generalising_at(config_of(*HELD_OUT[:-1], "seed=8"), 500))
+    writable("elsewhere").save(run_generalising_at(config_of(*HELD_OUT[:-1], "seed=8"), 500))
     study.freeze(stores=["elsewhere"])
     assert [seen["seed"] for seen in json.loads(FREEZE.read_text())["already_seen"]] == [8]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import groklab
+from groklab.runs.store import writable
 from groklab.studies.locks.chain import commitments
 from groklab.studies.protocol.folder import Folder
 from groklab.theories.answering.predicting import predict_from_config, shipped, shipped_theory
@@ -156,7 +157,7 @@ def test_a_dry_run_trains_nothing_and_warns_of_short_budgets():
     assert ample["steps"] == pytest.approx(1.35 * groklab.predict("transformer").t_gen + 10, abs=1)
     assert plan["steps"] == 3 * (100 + ample["steps"])
     assert plan["seconds"] > 0
-    groklab.Store("runs").save(run_generalising_at(config_of("transformer", "train.steps=100"), 50))
+    writable("runs").save(run_generalising_at(config_of("transformer", "train.steps=100"), 50))
     assert groklab.plan(*specs)["to_train"] == 5
 
 
