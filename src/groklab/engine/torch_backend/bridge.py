@@ -71,6 +71,11 @@ class BridgedLearner(Learner):
     def outer_weights(self) -> frozenset[str]:
         return self.model.outer_weights
 
+    def outputs(self, inputs: Tensor) -> Tensor:
+        """JAX models check their own shape, and a transformer has a spare logit."""
+        found: Tensor = self.module(inputs)
+        return found
+
     def network(self) -> Network:
         weights = {name: to_numpy(tensor) for name, tensor in self.parameters.items()}
         return network_of(self.model, self.data, weights)
