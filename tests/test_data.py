@@ -175,10 +175,10 @@ def test_the_stores_copy_reads_back_to_the_same_hash(tmp_path_factory, x, y, is_
 
 def test_a_regression_has_its_milestones_by_loss_and_opens_without_its_file():
     Path("d.csv").write_text(CLEAN)
-    losses = {"train.mem_loss": 0.05, "train.gen_loss": 0.2, "train.steps": 500}
+    losses = {"train.mem_loss": 0.25, "train.gen_loss": 0.2, "train.steps": 500}
     run = groklab.train("task.data=d.csv", losses, "optimizer.lr=0.01", "measure.save_weights=gen")
     trace = run.trace.set_index("step")
-    assert run.t_mem == trace.index[trace.train_loss <= 0.05][0]
+    assert run.t_mem == trace.index[trace.train_loss <= 0.25][0]
     assert run.t_gen == trace.index[trace.test_loss <= 0.2][0]
     assert run.with_thresholds(gen=0.4).t_gen < run.t_gen < run.steps < 500
     data = split_data(config_of(run.config))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-import tomllib
+import time
 import uuid
 from collections.abc import Collection
 from pathlib import Path
@@ -13,14 +13,14 @@ import rfc8785
 
 from groklab.errors import GroklabError, InputError
 
-MAX_TOML_BYTES = 10_000_000
+REPLACE_PAUSES = (0.01, 0.05, 0.25, 1, 3)  # seconds
 
 
 class NewerFormatError(GroklabError):
     """A stored file comes from a later release."""
 
 
-def user_path(path: str | Path) -> Path:
+def user_path(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(path).expanduser()
     except RuntimeError:
@@ -32,6 +32,17 @@ def digest(content: Any) -> str:
     return hashlib.sha256(rfc8785.dumps(content)).hexdigest()
 
 
+def replace_file(source: Path, target: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, so this waits."""
+    for pause in REPLACE_PAUSES:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Write, fsync and rename: readers see the old file or the new one, whatever happens."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +52,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        replace_file(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
@@ -86,10 +97,3 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path, MAX_TOML_BYTES))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error

@@ -15,7 +15,7 @@ from groklab.analysis.pairing import Member, compare_pairs, pair_up
 from groklab.analysis.transformer_lens import for_lens
 from groklab.engine.choosing import network_at
 from groklab.errors import InputError
-from groklab.files import check_output_path
+from groklab.files import check_output_path, user_path
 from groklab.grids.resolving import to_config
 from groklab.report.curves import curves_figure
 from groklab.report.figures import save_figure
@@ -54,7 +54,7 @@ def plot(
         raise InputError("There are no runs to plot. `groklab runs` lists what the store holds.")
     figure = phase_figure(chosen, *phase) if phase else curves_figure(chosen, bands=bands)
     if path is not None:
-        save_figure(figure, Path(path))
+        save_figure(figure, user_path(path))
     return figure
 
 
@@ -88,13 +88,13 @@ def export_weights(
 
     With `transformer_lens`, both are under TransformerLens's names.
     """
-    check_output_path(Path(path), [".safetensors"])
+    check_output_path(user_path(path), [".safetensors"])
     store = as_store(store)
     run, weights = store.get(id), store.weights(id, at)
     config = run.config
     if transformer_lens:
         config, weights = for_lens(run, weights)
-    write_weights(Path(path), weights, {"run": run.id, "config": json.dumps(config)})
+    write_weights(user_path(path), weights, {"run": run.id, "config": json.dumps(config)})
     return config
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from groklab.api.destination import Destination, Place
 from groklab.api.training import Spec
 from groklab.errors import InputError
+from groklab.files import user_path
 from groklab.runs.collection import Runs
 from groklab.runs.imported import imported_run
 from groklab.runs.store import DEFAULT_STORE
@@ -60,7 +61,7 @@ def import_logs(
         if isinstance(file, DataFrame):
             shown = source = "DataFrame"
         elif isinstance(file, str | PathLike):
-            shown = str(file := Path(file).expanduser())
+            shown = str(file := user_path(file))
             # Lightning calls every log metrics.csv, so the folder is part of the name.
             source = f"{file.parent.name}/{file.name}" if file.parent.name else file.name
         else:

@@ -116,7 +116,9 @@ class Study:
 
     def verify(self, *, authority_cert: str | Path | None = None) -> Verification:
         """Check the locks, protocol, traces and reported verdicts against each other."""
-        return verify_study(Folder(self.path), Path(authority_cert) if authority_cert else None)
+        return verify_study(
+            Folder(self.path), user_path(authority_cert) if authority_cert else None
+        )
 
     def __repr__(self) -> str:
         return f"Study({str(self.path)!r})"

@@ -5,7 +5,8 @@ from typing import Any
 
 from groklab.config.keys import FILE_KEYS
 from groklab.errors import InputError
-from groklab.files import read_toml, user_path
+from groklab.files import user_path
+from groklab.parsing.toml import read_toml
 
 # Tables whose keys are a user's own names, in which case matters.
 _VERBATIM = (".statistic.columns", ".statistic.options")

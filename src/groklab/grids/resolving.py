@@ -174,6 +174,9 @@ def _fitted_to_data(task: TaskConfig, sections: dict[str, Any]) -> None:
 
 def lenient_config(settings: Mapping[str, Any]) -> Config:
     """A task whose data cannot be had is given a `failure`. Any other fault is raised."""
+    for key in settings.keys() & {f"{section}.{name}" for section, name in NAME_KEYS.items()}:
+        if key != "task.name":  # a rule or a file may take its place
+            checked_setting(key, settings[key])  # first, since its own keys are unknown without it
     named = {known_key(key): value for key, value in settings.items()}
     sections = {name: {} for name in Config.model_fields if name not in KEYS}  # type: ignore[var-annotated]
     sections |= nested({key: value for key, value in named.items() if key not in PLUGIN_KEYS})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
+# Matplotlib's own font has no Chinese, Japanese or Korean. Linux, macOS and Windows ship these.
+CJK_FONTS = (
+    "Noto Sans CJK JP",
+    "WenQuanYi Zen Hei",
+    "Arial Unicode MS",
+    "Microsoft YaHei",
+    "Malgun Gothic",
+)
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -56,9 +65,22 @@ def plain_log_ticks(axes: Axes) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
+def _add_fallback_fonts(figure: Figure) -> None:
+    from matplotlib.font_manager import get_font_names
+    from matplotlib.text import Text
+
+    installed = sorted(set(CJK_FONTS).intersection(get_font_names()))
+    for text in figure.findobj(Text):
+        if not text.get_text().isascii():
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *installed])))
+
+
 def figure_bytes(figure: Figure, format: str, dpi: int = 150) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=format, dpi=dpi)
+    _add_fallback_fonts(figure)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the figure shows a box
+        warnings.filterwarnings("ignore", "Attempting to set identical low and high")
+        figure.savefig(buffer := io.BytesIO(), format=format, dpi=dpi)
     return buffer.getvalue()
 
 

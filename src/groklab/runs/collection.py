@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args, overload
 from groklab.config.keys import FILE_KEYS, KEYS
 from groklab.config.overrides import Override, parse_pairs
 from groklab.errors import unknown
+from groklab.files import user_path
 from groklab.grids.resolving import checked_setting, key_names
 from groklab.runs.cells import cell_rows
 from groklab.runs.export import export_table
@@ -117,7 +118,7 @@ class Runs(Sequence[Run]):
 
     def export(self, path: str | Path, *, traces: bool = False) -> None:
         """Write `table()` or `traces()` to a .csv, .json or .parquet file."""
-        export_table(self.traces if traces else self.table, Path(path))
+        export_table(self.traces if traces else self.table, user_path(path))
 
     def __repr__(self) -> str:
         return f"<Runs: {len(self)}>"

@@ -14,7 +14,7 @@ from groklab.config.fields import MAX_STEPS
 from groklab.config.overrides import Override
 from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError
-from groklab.files import NewerFormatError, user_path
+from groklab.files import NewerFormatError, replace_file, user_path
 from groklab.runs.checkpoint import Arrays
 from groklab.runs.collection import Runs
 from groklab.runs.contents import attach_contents, keep_contents
@@ -148,7 +148,7 @@ class WritableStore(Store):
             raise
         except GroklabError as error:
             log.warning("%s Moving it to .damaged and training it again.", error)
-            path.replace(path.with_suffix(".damaged"))
+            replace_file(path, path.with_suffix(".damaged"))
             return None
         return run if run and run.status != "crashed" else None
 
@@ -157,7 +157,8 @@ class WritableStore(Store):
         aside = next(p for n in count(1) if not (p := self.path / f"{id}.outdated{n}").exists())
         if (weights := self._weights_folder(id)).exists():
             weights.rename(weights.with_name(aside.name))
-        return self.run_path(id).rename(aside)
+        replace_file(self.run_path(id), aside)
+        return aside
 
     def save(self, run: Run) -> Run:
         """Returns the run as stored, which does not hold its trace in memory."""

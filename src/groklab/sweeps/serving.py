@@ -5,7 +5,6 @@ import os
 import pickle
 import sys
 import threading
-import warnings
 from collections.abc import Sequence
 from functools import cache, partial
 from queue import Empty, SimpleQueue
@@ -18,6 +17,7 @@ from groklab.engine.kernels import use_threads
 from groklab.engine.loop import Loop, Started
 from groklab.plugins.calling import described
 from groklab.runs.checkpoint import Checkpoint
+from groklab.sweeps.program_cache import watch_cache
 from groklab.sweeps.requests import Request, TrainingError, unpacked
 
 IDLE_SECONDS = 120  # then it exits, since on a cluster nothing else would free its memory
@@ -62,8 +62,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.path += sys.argv[1:]  # a plug-in may import its author's other files
-    # A cache that is damaged, full or read-only costs a compilation and nothing else.
-    warnings.filterwarnings("ignore", "Error .* persistent compilation cache")
+    watch_cache()
     gc.set_threshold(100_000)  # importing JAX or PyTorch makes many objects and no garbage
     requests: SimpleQueue[Request] = SimpleQueue()
 

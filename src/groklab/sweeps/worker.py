@@ -15,10 +15,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from groklab.engine.backend import Device
 from groklab.plugins.calling import hang_message
+from groklab.sweeps.program_cache import cache_environment
 from groklab.sweeps.requests import Request, TrainingError
 
 ONE_CORE = {
@@ -39,7 +38,6 @@ GPU = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
 }
 ENVIRONMENTS = {"cpu": ONE_CORE, "gpu": GPU}
-CACHE_BYTES = 2**28
 
 
 class WorkerDiedError(Exception):
@@ -53,13 +51,8 @@ def _is_inherited(variable: str) -> bool:
 
 
 def environment(device: Device) -> dict[str, str]:
-    program_cache = {  # JAX keeps compiled programs on disk, and drops the least recently used
-        "JAX_COMPILATION_CACHE_DIR": str(user_cache_path("groklab") / "programs"),
-        "JAX_COMPILATION_CACHE_MAX_SIZE": str(CACHE_BYTES),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
     inherited = {name: value for name, value in os.environ.items() if _is_inherited(name)}
-    return program_cache | inherited | ENVIRONMENTS[device]
+    return cache_environment() | inherited | ENVIRONMENTS[device]
 
 
 class _Worker:
