@@ -76,6 +76,21 @@ def test_a_dask_sweep_gives_the_local_traces_and_survives_a_run_that_raises(own,
         assert client.status == "running"
 
 
+def test_a_module_from_a_notebook_cell_trains_on_dask_as_it_does_here(own, short_slices):
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+
+    def local(shape, rate=0.1):
+        layers = nn.Embedding(shape.tokens, 4), nn.Flatten(), nn.Dropout(rate)
+        return nn.Sequential(*layers, nn.LazyLinear(shape.outputs))
+
+    groklab.register_model("local", local)
+    own.add_worker()
+    specs = "model.kind=local", "model.rate=0.1,0.3", "task.p=7", "train.steps=12"
+    remote = groklab.sweep(*specs, client=own.address)
+    assert [columns_of(run) for run in remote] == [advance(c).trace for c in configs_of(specs)]
+
+
 def test_a_sweep_outlives_its_only_dask_worker(own, short_slices):
     def kill_once(progress):
         if progress.active and not orphans:

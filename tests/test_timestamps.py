@@ -41,6 +41,14 @@ def keys(tmp_path_factory):
     openssl(folder, f"{new_key} -subj /CN=tsa -keyout tsa.key -out tsa.csr")
     sign = "x509 -req -in tsa.csr -CA root.pem -CAkey root.key -set_serial 2 -extfile usage.cnf"
     openssl(folder, f"{sign} -out tsa.pem")
+    (folder / "ca.cnf").write_text("basicConstraints = critical,CA:TRUE")
+    for name, issuer, extensions in (("middle", "root", "ca"), ("leaf", "middle", "usage")):
+        openssl(folder, f"{new_key} -subj /CN={name} -keyout {name}.key -out {name}.csr")
+        sign = f"x509 -req -in {name}.csr -CA {issuer}.pem -CAkey {issuer}.key -set_serial 3"
+        openssl(folder, f"{sign} -extfile {extensions}.cnf -out {name}.pem")
+    for order in (("middle", "root"), ("root", "middle")):
+        chain = "".join((folder / f"{name}.pem").read_text() for name in order)
+        (folder / f"from-{order[0]}.pem").write_text(chain)
     return folder
 
 
@@ -49,7 +57,9 @@ def authority(keys, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             (keys / "query").write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
-            reply = openssl(keys, "ts -reply -config tsa.cnf -queryfile query")
+            chained = f"-signer leaf.pem -inkey leaf.key -chain {self.path[1:]}.pem"
+            signer = chained if self.path.startswith("/from-") else ""
+            reply = openssl(keys, f"ts -reply -config tsa.cnf -queryfile query {signer}")
             self.send_response(500 if self.path == "/down" else 200)
             self.end_headers()
             self.wfile.write(b"<html>" if self.path == "/page" else reply)
@@ -77,6 +87,14 @@ def test_a_stamp_verifies_against_its_own_authority_only(authority, keys):
     assert "was not checked" in cli("study", "verify", "study").out
     assert "protocol.tsr" in study.verify(authority_cert=keys / "stranger.pem").problems[0]
     assert study.report()["locks"][0]["timestamp"].endswith("+00:00")
+
+
+@pytest.mark.parametrize("chain", ["from-middle", "from-root"])
+def test_a_reply_may_hold_a_chain_of_certificates_in_any_order(authority, keys, chain):
+    study = write_study()
+    study.lock(authority=f"{authority}/{chain}")
+    assert study.verify(authority_cert=keys / "root.pem").ok
+    assert not study.verify(authority_cert=keys / "stranger.pem").ok
 
 
 def test_another_locks_stamp_fails(authority):

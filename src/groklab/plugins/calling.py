@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 from groklab.errors import GroklabError, InputError
@@ -42,6 +43,11 @@ def hang_message(name: str) -> str:
     )
 
 
+def _file_name(frame: FrameType) -> str:
+    """Code that was sent to a worker may have lost the file name of its own."""
+    return Path(frame.f_globals.get("__file__", frame.f_code.co_filename)).name
+
+
 def described(error: BaseException) -> str:
     """The error, with the last line of the user's code that it passed through."""
     if isinstance(error, GroklabError):
@@ -49,7 +55,7 @@ def described(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name == "torch":
         return TORCH_HINT
     own = [
-        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        f" ({_file_name(frame)}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if not is_library(frame.f_globals.get("__name__", ""))
         and not frame.f_code.co_filename.startswith("<string>")

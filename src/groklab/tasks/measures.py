@@ -1,5 +1,6 @@
 """How hard a rule is, judged from its table alone. docs/prediction.md defines each measure."""
 
+import logging
 import math
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -16,8 +17,11 @@ from groklab.tasks.table import Integers, Table
 
 MAX_SYMBOLS = 2048
 MAX_CONTEXTS = 4096
+SLOW_ROWS = 500_000
 
 Floats = NDArray[np.float64]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,21 +59,28 @@ def _perplexity(weights: Floats) -> float:
     return float(np.exp(-(shares * np.log(shares)).sum()))
 
 
+def _ranks(values: Integers) -> Integers:
+    """Each value's place among the distinct ones. Counting beats sorting, if they are dense."""
+    if values.max() > 4 * len(values):
+        return np.unique(values, return_inverse=True)[1]
+    return (np.cumsum(np.bincount(values) > 0) - 1)[values]
+
+
 def row_keys(operands: Integers) -> Integers:
     """A number per row, equal where rows are equal. Much faster than np.unique along an axis."""
     keys = np.zeros(len(operands), np.int64)
     for column in operands.T:
-        keys = np.unique(keys * (int(column.max()) + 1) + column, return_inverse=True)[1]
+        keys = _ranks(keys * (int(column.max()) + 1) + column)
     return keys
 
 
 def token_agreement(table: Table, position: int) -> tuple[Floats, Integers]:
     """A[i, j] = P(target unchanged | token i swapped for j), and each row's token as an i."""
-    values, tokens = np.unique(table.operands[:, position], return_inverse=True)
+    tokens = _ranks(table.operands[:, position])
     contexts = row_keys(np.delete(table.operands, position, axis=1))
     contexts = random_state(Stream.TABLE).permutation(contexts.max() + 1)[contexts]
     kept = contexts < MAX_CONTEXTS
-    targets = np.full((len(values), contexts[kept].max() + 1), -1, np.int16)
+    targets = np.full((tokens.max() + 1, contexts[kept].max() + 1), -1, np.int16)
     targets[tokens[kept], contexts[kept]] = table.labels[kept]
     known = (targets >= 0).astype(np.float32)
     same = [np.count_nonzero(targets == np.where(row < 0, -2, row), axis=1) for row in targets]
@@ -131,6 +142,8 @@ def _describe(task: TaskConfig) -> Description:
             f"This task has {size.tokens:,} tokens and {size.classes:,} classes. "
             f"Measures and predictions are limited to {MAX_SYMBOLS:,} of each."
         )
+    if size.rows > SLOW_ROWS:
+        log.warning("Measuring a table of %s rows. This takes a while.", f"{size.rows:,}")
     return describe_table(build_table(task))
 
 
