@@ -5,7 +5,7 @@
 
 namespace groklab {
 
-enum class Activation : int32_t { kRelu, kGelu, kSquare };
+enum class Activation : int32_t { kRelu, kGelu, kSquare, kTanh };
 
 template <class Real>
 struct Activated {
@@ -34,9 +34,13 @@ GROKLAB_INLINE inline Activated<Real> activate(Vec<Real> x) {
     return {off ? Vec<Real>{} : x, off ? Vec<Real>{} : splat<Real>(1)};
   } else if constexpr (kActivation == Activation::kSquare) {
     return {x * x, x + x};
+  } else if constexpr (kActivation == Activation::kTanh) {
+    const Vec<Real> below_one = exp_negative(x < 0 ? x + x : -x - x).minus_one();
+    const Vec<Real> value = (x < 0 ? below_one : -below_one) / (2 + below_one);
+    return {value, 1 - value * value};
   } else {
     constexpr Real kNormalPeak = 0.3989422804014327;
-    const Vec<Real> bell = exp_negative(Real(-0.5) * x * x);
+    const Vec<Real> bell = exp_negative(Real(-0.5) * x * x).value();
     const Vec<Real> cdf = normal_cdf(x, bell);
     return {x * cdf, cdf + kNormalPeak * x * bell};
   }

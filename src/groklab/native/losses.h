@@ -44,7 +44,7 @@ class LogitRow {
     const Real peak = correct() ? right_ : best_wrong_;
     Vec<Real> sums{};
     for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = wrong_only(v, exp_negative(logits_[v] - peak), 0);
+      logits_[v] = wrong_only(v, exp_negative(logits_[v] - peak).value(), 0);
       sums += logits_[v];
     }
     const Real wrong = sum_lanes<Real>(sums);
@@ -57,7 +57,7 @@ class LogitRow {
   Real textbook_cross_entropy(Real weight) {
     const Real peak = correct() ? right_ : best_wrong_;
     for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = class_numbers(v) < Real(classes_) ? exp_negative(logits_[v] - peak) : Vec<Real>{};
+      logits_[v] = class_numbers(v) < Real(classes_) ? exp_negative(logits_[v] - peak).value() : Vec<Real>{};
     }
     const Real* terms = reinterpret_cast<const Real*>(logits_);
     const Real total = sum_as_numpy_does(terms);

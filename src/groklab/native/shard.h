@@ -53,6 +53,7 @@ class Shard {
       case Activation::kRelu: return gather_tile<Activation::kRelu>(first, count);
       case Activation::kGelu: return gather_tile<Activation::kGelu>(first, count);
       case Activation::kSquare: return gather_tile<Activation::kSquare>(first, count);
+      case Activation::kTanh: return gather_tile<Activation::kTanh>(first, count);
     }
   }
 

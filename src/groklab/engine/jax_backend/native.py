@@ -11,7 +11,7 @@ from groklab.engine.kernels import library
 from groklab.models.fold import Fold
 
 # In the order of the enums in native/activations.h and native/losses.h.
-_ACTIVATIONS = ("relu", "gelu", "square")
+_ACTIVATIONS = ("relu", "gelu", "square", "tanh")
 _LOSSES = ("cross_entropy", "textbook_cross_entropy", "mse", "hinge", "stablemax")
 
 
