@@ -1,36 +1,67 @@
 """Finds the builds of the native kernel that this CPU can run."""
 
 import ctypes
+import logging
 import os
 from functools import cache
-from importlib.util import find_spec
+from pathlib import Path
 
+from groklab import engine
 from groklab.errors import InputError
 
 _BY_CPU_LEVEL = ("baseline", "avx2", "avx512")
+_SUFFIXES = (".so", ".dll", ".dylib")
+
+log = logging.getLogger(__name__)
+
+
+def _file_of(kernel: str) -> Path | None:
+    """An editable install spreads the package over two folders."""
+    name = f"_kernel_{kernel}"
+    files = (Path(folder, name + suffix) for folder in engine.__path__ for suffix in _SUFFIXES)
+    return next((file for file in files if file.exists()), None)
 
 
 @cache
 def library(kernel: str) -> ctypes.CDLL | None:
-    spec = find_spec(f"groklab.engine._kernel_{kernel}")
-    return ctypes.CDLL(spec.origin) if spec else None
+    """None if it was not built or cannot be loaded."""
+    if not (file := _file_of(kernel)):
+        return None
+    try:
+        build = ctypes.CDLL(str(file))
+        build.groklab_fold  # noqa: B018
+    except (OSError, AttributeError) as error:
+        say_unusable(kernel, error)
+        return None
+    return build
+
+
+def say_unusable(kernel: str, error: Exception) -> None:
+    log.warning(
+        "groklab's %s kernel cannot be loaded, so training falls back to a slower kernel or to "
+        "plain JAX. Reinstalling groklab rebuilds it. The cause: %s",
+        *(kernel, error),
+    )
 
 
 def available_kernels() -> tuple[str, ...]:
     """From slowest to fastest. Empty if groklab was installed without a compiler."""
     baseline = library("baseline")
-    return _BY_CPU_LEVEL[: baseline.groklab_cpu_level() + 1] if baseline else ()
+    runnable = _BY_CPU_LEVEL[: baseline.groklab_cpu_level() + 1] if baseline else ()
+    return tuple(kernel for kernel in runnable if library(kernel))
 
 
 def chosen_kernel() -> str | None:
     """The fastest kernel, or the one that GROKLAB_KERNEL names. None means plain JAX."""
-    choices = ("none", *available_kernels())
-    choice = os.environ.get("GROKLAB_KERNEL", "").lower() or choices[-1]
-    if choice not in choices:
+    if (wanted := os.environ.get("GROKLAB_KERNEL", "").lower()) == "none":
+        return None
+    choices = available_kernels()
+    if wanted and wanted not in choices:
         raise InputError(
-            f"GROKLAB_KERNEL={choice} is not available here. Choose from: {', '.join(choices)}."
+            f"GROKLAB_KERNEL={wanted} is not available here. "
+            f"Choose from: {', '.join(('none', *choices))}."
         )
-    return None if choice == "none" else choice
+    return wanted or (choices[-1] if choices else None)
 
 
 def use_threads(count: int) -> None:
