@@ -1,7 +1,8 @@
-// Each activation with its slope. The numbering matches groklab/engine/native.py.
+// Each activation with its slope. The numbering matches jax_backend/native.py.
 #pragma once
 
-#include "simd.h"
+#include "exponential.h"
+#include "matrix.h"
 
 namespace groklab {
 
@@ -17,7 +18,7 @@ struct Activated {
 inline Vec<float> normal_cdf(Vec<float> x, Vec<float> bell) {
   const Vec<float> t = 1.0f / (1.0f + 0.231641888f * (x < 0 ? -x : x));
   Vec<float> series = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
+  GROKLAB_UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
   const Vec<float> tail = 0.5f * t * series * bell;
   return x < 0 ? tail : 1.0f - tail;
 }
@@ -27,23 +28,51 @@ inline Vec<double> normal_cdf(Vec<double> x, Vec<double>) {
   return x;
 }
 
-template <Activation kActivation, class Real>
-GROKLAB_INLINE inline Activated<Real> activate(Vec<Real> x) {
-  if constexpr (kActivation == Activation::kRelu) {
-    const auto off = x <= 0;  // false for NaN, which must reach the loss
-    return {off ? Vec<Real>{} : x, off ? Vec<Real>{} : splat<Real>(1)};
-  } else if constexpr (kActivation == Activation::kSquare) {
-    return {x * x, x + x};
-  } else if constexpr (kActivation == Activation::kTanh) {
-    const Vec<Real> below_one = exp_negative(x < 0 ? x + x : -x - x).minus_one();
-    const Vec<Real> value = (x < 0 ? below_one : -below_one) / (2 + below_one);
-    return {value, 1 - value * value};
-  } else {
-    constexpr Real kNormalPeak = 0.3989422804014327;
-    const Vec<Real> bell = exp_negative(Real(-0.5) * x * x).value();
-    const Vec<Real> cdf = normal_cdf(x, bell);
-    return {x * cdf, cdf + kNormalPeak * x * bell};
+template <class Real>
+GROKLAB_INLINE inline Activated<Real> gelu(Vec<Real> x) {
+  constexpr Real kNormalPeak = 0.3989422804014327;
+  const Vec<Real> bell = exp_negative(Real(-0.5) * x * x).value();
+  const Vec<Real> cdf = normal_cdf(x, bell);
+  return {x * cdf, cdf + kNormalPeak * x * bell};
+}
+
+template <class Real>
+GROKLAB_INLINE inline Activated<Real> tanh(Vec<Real> x) {
+  const Vec<Real> below_one = exp_negative(x < 0 ? x + x : -x - x).minus_one();
+  const Vec<Real> value = (x < 0 ? below_one : -below_one) / (2 + below_one);
+  return {value, 1 - value * value};
+}
+
+// Applies the activation in place. ReLU leaves `slopes` alone, as its values show them.
+template <class Real>
+void activate(Activation activation, View<Real> values, View<Real> slopes) {
+  const auto apply = [&](auto function) {
+    for_each_vector(values, [&](int i, int j) GROKLAB_INLINE {
+      const Activated<Real> activated = function(load(values[i] + j));
+      store(values[i] + j, activated.value);
+      store(slopes[i] + j, activated.slope);
+    });
+  };
+  switch (activation) {
+    case Activation::kGelu: return apply([](Vec<Real> x) { return gelu<Real>(x); });
+    case Activation::kSquare: return apply([](Vec<Real> x) { return Activated<Real>{x * x, x + x}; });
+    case Activation::kTanh: return apply([](Vec<Real> x) { return tanh<Real>(x); });
+    case Activation::kRelu:
+      return for_each_vector(values, [&](int i, int j) {
+        const Vec<Real> x = load(values[i] + j);
+        store(values[i] + j, x <= 0 ? Vec<Real>{} : x);  // a NaN must reach the loss
+      });
   }
+}
+
+// Replaces the values with the gradient of the activation's inputs.
+template <class Real>
+void apply_slopes(Activation activation, View<Real> d_values, View<Real> slopes, View<Real> values) {
+  for_each_vector(values, [&](int i, int j) {
+    const Vec<Real> d_value = load(d_values[i] + j);
+    if (activation != Activation::kRelu) return store(values[i] + j, d_value * load(slopes[i] + j));
+    store(values[i] + j, load(values[i] + j) == 0 ? Vec<Real>{} : d_value);
+  });
 }
 
 }  // namespace groklab

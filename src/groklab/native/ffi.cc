@@ -1,17 +1,21 @@
 // Exposes the kernel to XLA, and tells Python which builds of it this CPU can run.
-#include <atomic>
-
-#include "kernel.h"
+#include "fold.h"
+#include "product.h"
 #include "xla.h"
 
 namespace groklab {
 namespace {
 
-std::atomic<int> threads{1};
+// A vector is one row. Of more than two axes, it views the first matrix.
+template <class Scalar>
+View<Scalar> view(const xla::Buffer& buffer) {
+  const int last = buffer.rank - 1;
+  return {buffer.data<Scalar>(), last ? buffer.extent(last - 1) : 1, buffer.extent(last)};
+}
 
 template <class Real>
 Fold<Real> fold_in(const xla::Buffers& buffers, int first) {
-  const auto array = [&](int i) { return buffers[first + i].data<Real>(); };
+  const auto array = [&](int i) { return view<Real>(buffers[first + i]); };
   return {array(0), array(1), array(2), array(3), array(4), array(5)};
 }
 
@@ -20,32 +24,36 @@ Fold<Real> fold_in(const xla::Buffers& buffers, int first) {
 //   d_outputs            a gradient per array of the fold
 //   labels and weights   [loss, correct], and then those gradients if there is room for them
 template <class Real>
-void fold(const xla::Call& call) {
+void run_fold(const xla::Call& call) {
   const xla::Buffers &in = call.arguments, &out = call.results;
-  const xla::Buffer &table = in[0], &readout = in[2], &skip = in[3], &index = in[6];
-  Problem<Real> problem{index.extent(0), index.extent(1), table.extent(0), skip.extent(0),
-                        readout.extent(0), readout.extent(1),
-                        Activation(call.attributes["activation"]), Loss(call.attributes["loss"]),
-                        fold_in<const Real>(in, 0), index.data<int32_t>()};
+  Problem<Real> problem{fold_in<Real>(in, 0), view<int32_t>(in[6]), Activation(call.attributes["activation"])};
   const bool has_loss = in.size == 9;
-  if (in.size == 7) problem.outputs = out[0].data<Real>();
-  if (in.size == 8) problem.d_outputs = in[7].data<Real>();
-  if (has_loss) {
-    problem.labels = in[7].data<int32_t>();
-    problem.weights = in[8].data<Real>();
-  }
+  if (in.size == 7) problem.outputs = view<Real>(out[0]);
+  if (in.size == 8) problem.d_outputs = view<Real>(in[7]);
+  if (has_loss) problem.targets = {Loss(call.attributes["loss"]), in[7].data<int32_t>(), in[8].data<Real>()};
   Fold<Real> gradients;
   if (out.size > 1) {
     gradients = fold_in<Real>(out, has_loss);
     problem.gradients = &gradients;
   }
 
-  static thread_local Kernel<Real> kernel;
-  const Score score = kernel.run(problem, threads);
+  static thread_local FoldKernel<Real> kernel;
+  const Score score = kernel.run(problem);
   if (has_loss) {
     out[0].data<Real>()[0] = Real(score.loss);
     out[0].data<Real>()[1] = Real(score.correct);
   }
+}
+
+// a * b, for two matrices or two stacks of them. Either may be given transposed.
+template <class Real>
+void run_product(const xla::Call& call) {
+  const auto stack = [](const xla::Buffer& buffer, bool transposed) {
+    const View<Real> first = view<Real>(buffer);
+    return Stack<Real>{transposed ? first.transposed() : first, buffer.rank > 2 ? buffer.extent(0) : 1};
+  };
+  product(stack(call.arguments[0], call.attributes["transpose_a"]),
+          stack(call.arguments[1], call.attributes["transpose_b"]), stack(call.results[0], false));
 }
 
 }  // namespace
@@ -59,9 +67,15 @@ void fold(const xla::Call& call) {
 
 using namespace groklab;
 
-GROKLAB_EXPORT void* groklab_fold(const xla::Call* call) { return xla::handle(call, fold<float>, fold<double>); }
+GROKLAB_EXPORT void* groklab_fold(const xla::Call* call) {
+  return xla::handle(call, run_fold<float>, run_fold<double>);
+}
 
-GROKLAB_EXPORT void groklab_set_threads(int count) { threads = count; }
+GROKLAB_EXPORT void* groklab_product(const xla::Call* call) {
+  return xla::handle(call, run_product<float>, run_product<double>);
+}
+
+GROKLAB_EXPORT void groklab_set_threads(int count) { Team::shared().set_size(count); }
 
 // 0 for the baseline, 1 for AVX2, 2 for AVX-512. Only the baseline build is safe to ask.
 GROKLAB_EXPORT int groklab_cpu_level() {

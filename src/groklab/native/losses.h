@@ -1,9 +1,10 @@
-// The losses of groklab/engine/losses.py, one row at a time. The numbering matches native.py.
+// The losses of jax_backend/losses.py, one row at a time. The numbering matches native.py.
 #pragma once
 
 #include <limits>
 
-#include "simd.h"
+#include "exponential.h"
+#include "matrix.h"
 
 namespace groklab {
 
@@ -132,5 +133,37 @@ class LogitRow {
   int vectors_, classes_, label_;
   Real right_, best_wrong_;
 };
+
+template <class Real>
+struct Targets {
+  Loss loss;
+  const int32_t* labels;  // [examples]
+  const Real* weights;    // [examples]; zero marks padding
+
+  Targets from(int first) const { return {loss, labels + first, weights + first}; }
+};
+
+struct Score {
+  double loss = 0;  // the weighted sum
+  int64_t correct = 0;
+
+  void operator+=(Score other) {
+    loss += other.loss;
+    correct += other.correct;
+  }
+};
+
+// Replaces the logits, which are a Matrix's rows, with their gradient.
+template <class Real>
+Score differentiate_loss(View<Real> logits, Targets<Real> targets) {
+  Score score;
+  for (int i = 0; i < logits.rows; ++i) {
+    const Real weight = targets.weights[i];
+    LogitRow<Real> row(reinterpret_cast<Vec<Real>*>(logits[i]), logits.columns, targets.labels[i]);
+    const Real loss = row.differentiate(targets.loss, weight);
+    score += {double(weight) * loss, weight > 0 && row.correct() && !std::isnan(loss)};
+  }
+  return score;
+}
 
 }  // namespace groklab

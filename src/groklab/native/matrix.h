@@ -1,122 +1,113 @@
-// Matrices whose rows are padded with zeros to whole vectors, and their product.
+// Views of matrices, scratch memory for them, and copies between the two.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
-#include <vector>
+#include <memory>
 
 #include "simd.h"
 
 namespace groklab {
 
-// A read-only view with any strides, so a transpose costs nothing.
+// Any strides are allowed, so a transpose costs nothing. A *padded* view has unit column stride,
+// and room after each row to fill its last vector.
 template <class Real>
-struct Strided {
-  const Real* data;
-  int rows, columns;
-  ptrdiff_t row_stride, column_stride;
+struct View {
+  Real* data = nullptr;
+  int rows = 0, columns = 0;
+  ptrdiff_t row_stride = columns, column_stride = 1;
 
-  Real operator()(int row, int column) const { return data[row * row_stride + column * column_stride]; }
-  Strided transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  Real* operator[](int row) const { return data + row * row_stride; }
+  Real& operator()(int row, int column) const { return (*this)[row][column * column_stride]; }
+  int vectors() const { return divide_up(columns, kLanes<Real>); }
+  View transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+
+  // At most `count` of them.
+  View rows_from(int first, int count) const {
+    return {(*this)[first], std::min(count, rows - first), columns, row_stride, column_stride};
+  }
+  View columns_from(int first, int count) const { return transposed().rows_from(first, count).transposed(); }
 };
 
+// Calls visit(row, column) at the start of each vector of a padded view.
+template <class Real, class Visit>
+GROKLAB_INLINE inline void for_each_vector(View<Real> view, Visit visit) {
+  for (int i = 0; i < view.rows; ++i) {
+    for (int j = 0; j < view.columns; j += kLanes<Real>) visit(i, j);
+  }
+}
+
+enum class Write { kReplace, kAdd };
+
+// Writes the first `count` lanes.
 template <class Real>
-class Matrix {
+GROKLAB_INLINE inline void write(Write mode, Real* target, Vec<Real> values, int count = kLanes<Real>) {
+  store(target, mode == Write::kAdd ? load(target, count) + values : values, count);
+}
+
+template <class Real>
+__attribute__((noinline)) void copy_transposed(View<Real> source, View<Real> target, Write mode) {
+  constexpr int kSide = kLanes<Real>;
+  for (int i = 0; i < source.rows; i += kSide) {
+    for (int j = 0; j < source.columns; j += kSide) {
+      const int rows = source.rows - i, columns = source.columns - j;
+      Vec<Real> square[kSide];
+      GROKLAB_UNROLL for (int k = 0; k < kSide; ++k) square[k] = load(source[i + std::min(k, rows - 1)] + j, columns);
+      transpose<Real>(square);
+      for (int k = 0; k < std::min(kSide, columns); ++k) write(mode, target[j + k] + i, square[k], rows);
+    }
+  }
+}
+
+// The target has unit column stride, as has the source or its transpose.
+template <class Real>
+__attribute__((noinline)) void copy(View<Real> source, View<Real> target, Write mode = Write::kReplace) {
+  if (source.column_stride != 1) return copy_transposed(source.transposed(), target, mode);
+  const int rest = source.columns % kLanes<Real>, whole = source.columns - rest;
+  for (int i = 0; i < source.rows; ++i) {
+    for (int j = 0; j < whole; j += kLanes<Real>) write(mode, target[i] + j, load(source[i] + j));
+    if (rest) write(mode, target[i] + whole, load(source[i] + whole, rest), rest);
+  }
+}
+
+// Padded scratch memory. It only ever grows, because the kernel is called thousands of times a second.
+template <class Real>
+class Matrix : public View<Real> {
  public:
-  // Keeps its memory, because the kernel is called thousands of times a second.
-  void resize(int rows, int columns) {
-    rows_ = rows;
-    columns_ = columns;
-    vectors_ = (columns + kLanes<Real> - 1) / kLanes<Real>;
-    stride_ = vectors_ | 1;  // an odd stride spreads a column over all cache sets
-    storage_.resize(size_t(rows) * stride_);
+  // The values are then undefined.
+  Matrix& resize(int rows, int columns) {
+    const int vectors = divide_up(columns, kLanes<Real>);
+    const int stride = vectors > kVectorRegisters / 8 ? vectors | 1 : vectors;  // odd ones use all cache sets
+    if (const size_t size = size_t(rows) * stride; size > capacity_) {
+      storage_.reset(new Slot[size]);
+      capacity_ = size;
+    }
+    View<Real>::operator=({reinterpret_cast<Real*>(storage_.get()), rows, columns, stride * kLanes<Real>});
+    return *this;
   }
 
-  void zero(int rows, int columns) {
+  Matrix& zero(int rows, int columns) {
     resize(rows, columns);
-    std::fill(storage_.begin(), storage_.end(), Slot{});
+    std::fill_n(this->data, rows * this->row_stride, Real(0));
+    return *this;
   }
 
-  void read(const Real* source, int rows, int columns) {
-    resize(rows, columns);
-    for (int i = 0; i < rows && columns > 0; ++i) {
-      (*this)[i][vectors_ - 1] = Vec<Real>{};
-      std::copy_n(source + size_t(i) * columns, columns, scalars(i));
+  // The padding becomes zero.
+  Matrix& read(View<Real> source) {
+    resize(source.rows, source.columns);
+    if (const int rest = source.columns % kLanes<Real>) {
+      for (int i = 0; i < source.rows; ++i) store((*this)[i] + source.columns - rest, Vec<Real>{});
     }
+    copy(source, *this);
+    return *this;
   }
-
-  void read_transposed(const Real* source, int source_rows, int source_columns) {
-    zero(source_columns, source_rows);
-    for (int i = 0; i < rows_; ++i) {
-      for (int j = 0; j < columns_; ++j) scalars(i)[j] = source[size_t(j) * rows_ + i];
-    }
-  }
-
-  void add(const Matrix& other) {
-    for (size_t i = 0; i < storage_.size(); ++i) storage_[i].vector += other.storage_[i].vector;
-  }
-
-  void write(Real* target) const {
-    for (int i = 0; i < rows_; ++i) std::copy_n(scalars(i), columns_, target + size_t(i) * columns_);
-  }
-
-  void write_transposed(Real* target) const {
-    for (int j = 0; j < columns_; ++j) {
-      for (int i = 0; i < rows_; ++i) target[size_t(j) * rows_ + i] = scalars(i)[j];
-    }
-  }
-
-  Vec<Real>* operator[](int row) { return &storage_[size_t(row) * stride_].vector; }
-  const Vec<Real>* operator[](int row) const { return &storage_[size_t(row) * stride_].vector; }
-  Real* scalars(int row) { return reinterpret_cast<Real*>((*this)[row]); }
-  const Real* scalars(int row) const { return reinterpret_cast<const Real*>((*this)[row]); }
-  Strided<Real> top(int rows) const { return {scalars(0), rows, columns_, stride_ * kLanes<Real>, 1}; }
-
-  int rows() const { return rows_; }
-  int columns() const { return columns_; }
-  int vectors() const { return vectors_; }
 
  private:
   struct Slot {
     Vec<Real> vector;
   };
-  std::vector<Slot> storage_;
-  int rows_ = 0, columns_ = 0, vectors_ = 0;
-  ptrdiff_t stride_ = 0;
+  std::unique_ptr<Slot[]> storage_;
+  size_t capacity_ = 0;
 };
-
-enum class Product { kOverwrite, kAdd };
-
-// One register block of the product: kRows rows by kVectors vectors.
-template <Product kMode, int kRows, int kVectors, class Real>
-inline void multiply_block(Strided<Real> a, const Matrix<Real>& b, Matrix<Real>& out, int row, int vector) {
-  Vec<Real> sums[kRows][kVectors] = {};
-#pragma GCC unroll 4
-  for (int k = 0; k < a.columns; ++k) {
-    const Vec<Real>* right = b[k] + vector;
-    GROKLAB_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Real left = a(row + i, k);
-      GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] += left * right[v];
-    }
-  }
-  GROKLAB_UNROLL for (int i = 0; i < kRows; ++i) {
-    Vec<Real>* target = out[row + i] + vector;
-    GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) {
-      target[v] = kMode == Product::kAdd ? target[v] + sums[i][v] : sums[i][v];
-    }
-  }
-}
-
-// out = a * b, or out += a * b.
-template <Product kMode, class Real>
-__attribute__((noinline)) void multiply(Strided<Real> a, const Matrix<Real>& b, Matrix<Real>& out) {
-  // Six rows of sums take three quarters of the registers; the operands take the rest.
-  in_strips<kVectorRegisters / 8>(b.vectors(), [&](auto width, int vector) {
-    constexpr int kRows = decltype(width)::value == 1 ? 12 : 6;  // enough sums to hide their latency
-    in_strips<kRows>(a.rows, [&](auto height, int row) {
-      multiply_block<kMode, decltype(height)::value, decltype(width)::value>(a, b, out, row, vector);
-    });
-  });
-}
 
 }  // namespace groklab

@@ -4,10 +4,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 #include <type_traits>
+#include <utility>
 
-#if defined(__SSE2__)
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#elif defined(__SSE2__)
 #include <xmmintrin.h>
 #endif
 
@@ -33,6 +35,7 @@ constexpr int kVectorRegisters = 16;
 template <class Scalar, int kBytes>
 struct VectorOf {
   typedef Scalar type __attribute__((vector_size(kBytes), may_alias));
+  typedef Scalar unaligned __attribute__((vector_size(kBytes), aligned(sizeof(Scalar))));
 };
 
 template <class Scalar, int kBytes = kVectorBytes>
@@ -40,6 +43,41 @@ using Vec = typename VectorOf<Scalar, kBytes>::type;
 
 template <class Real>
 constexpr int kLanes = kVectorBytes / sizeof(Real);
+
+constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+template <class Real>
+inline Vec<Real> load(const Real* source) {
+  return *reinterpret_cast<const typename VectorOf<Real, kVectorBytes>::unaligned*>(source);
+}
+
+template <class Real>
+inline void store(Real* target, Vec<Real> vector) {
+  *reinterpret_cast<typename VectorOf<Real, kVectorBytes>::unaligned*>(target) = vector;
+}
+
+// For the first `count` lanes alone. The others load as zero.
+template <class Real>
+inline Vec<Real> load(const Real* source, int count) {
+  if (count >= kLanes<Real>) return load(source);
+#if defined(__AVX512F__)
+  return (Vec<Real>)_mm512_maskz_loadu_epi32((1 << count * sizeof(Real) / 4) - 1, source);
+#else
+  Vec<Real> vector{};
+  for (int lane = 0; lane < count; ++lane) vector[lane] = source[lane];
+  return vector;
+#endif
+}
+
+template <class Real>
+inline void store(Real* target, Vec<Real> vector, int count) {
+  if (count >= kLanes<Real>) return store(target, vector);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi32(target, (1 << count * sizeof(Real) / 4) - 1, (__m512i)vector);
+#else
+  for (int lane = 0; lane < count; ++lane) target[lane] = vector[lane];
+#endif
+}
 
 template <class Real>
 inline Vec<Real> splat(Real value) {
@@ -49,7 +87,7 @@ inline Vec<Real> splat(Real value) {
 template <class Real>
 inline Vec<Real> lane_numbers() {
   Vec<Real> numbers{};
-  for (int lane = 0; lane < kLanes<Real>; ++lane) numbers[lane] = lane;
+  GROKLAB_UNROLL for (int lane = 0; lane < kLanes<Real>; ++lane) numbers[lane] = lane;
   return numbers;
 }
 
@@ -75,47 +113,52 @@ inline Real max_lanes(Vec<Real> vector) {
   return reduce_lanes<Real>(vector, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// exp(x) = power * (1 + excess), where `power` is a power of two.
+// Alternates the lanes of a and b, from lane kFirst of each.
+template <class Real, int kFirst, int... kLane>
+inline Vec<Real> interleave(Vec<Real> a, Vec<Real> b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes<Real>)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){(kFirst + kLane / 2 + kLane % 2 * kLanes<Real>)...});
+#endif
+}
+
 template <class Real>
-struct Exponential {
-  Vec<Real> power, excess;
-
-  Vec<Real> value() const { return power * excess + power; }
-  Vec<Real> minus_one() const { return power * excess + (power - 1); }
-};
-
-// For x <= 0, within two units in the last place. NaN stays NaN.
-inline Exponential<float> exp_negative(Vec<float> x) {
-  x = x < -88.0f ? splat(-88.0f) : x;  // where the power becomes zero
-  // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low mantissa bits.
-  constexpr float kRounder = 12582912.0f;
-  const Vec<float> shifted = x * 1.44269504f + kRounder;
-  const Vec<float> n = shifted - kRounder;
-  const Vec<float> r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
-  Vec<float> series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f}) series = series * r + term;
-  return {(Vec<float>)(((Vec<uint32_t>)shifted + 127u) << 23), series * r};
-}
-
-inline Exponential<double> exp_negative(Vec<double> x) {
-  x = x < -709.0 ? splat(-709.0) : x;
-  constexpr double kRounder = 6755399441055744.0;  // 1.5 * 2^52
-  const Vec<double> shifted = x * 1.4426950408889634 + kRounder;
-  const Vec<double> n = shifted - kRounder;
-  const Vec<double> r = x - n * 0.6931471803691238 - n * 1.9082149292705877e-10;
-  Vec<double> series = splat(1.0);
-  GROKLAB_UNROLL for (int k = 13; k > 1; --k) series = series * (r * (1.0 / k)) + 1.0;
-  return {(Vec<double>)(((Vec<uint64_t>)shifted + 1023u) << 52), series * r};
-}
-
-// Covers [first, end) with strips of kWidth and one narrower strip. `visit` gets the width as a
-// compile-time constant, so that its accumulators stay in registers.
-template <int kWidth, class Visit>
-GROKLAB_INLINE inline void in_strips(int end, Visit visit, int first = 0) {
-  for (; first + kWidth <= end; first += kWidth) visit(std::integral_constant<int, kWidth>{}, first);
-  if constexpr (kWidth > 1) {
-    if (first < end) in_strips<kWidth - 1>(end, visit, first);
+GROKLAB_INLINE inline void transpose(Vec<Real> (&square)[kLanes<Real>]) {
+  constexpr int kHalf = kLanes<Real> / 2;
+  constexpr std::make_integer_sequence<int, kLanes<Real>> lanes;
+  GROKLAB_UNROLL for (int round = 1; round < kLanes<Real>; round *= 2) {
+    Vec<Real> mixed[kLanes<Real>];
+    GROKLAB_UNROLL for (int i = 0; i < kHalf; ++i) {
+      mixed[2 * i] = interleave<Real, 0>(square[i], square[kHalf + i], lanes);
+      mixed[2 * i + 1] = interleave<Real, kHalf>(square[i], square[kHalf + i], lanes);
+    }
+    GROKLAB_UNROLL for (int i = 0; i < kLanes<Real>; ++i) square[i] = mixed[i];
   }
+}
+
+// Lane i of the result is the sum of vector i. It costs far less than sum_lanes of each.
+template <class Real, int kCount = kLanes<Real>>
+GROKLAB_INLINE inline Vec<Real> sum_each(const Vec<Real>* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    constexpr std::make_integer_sequence<int, kLanes<Real>> lanes;
+    Vec<Real> pairs[kCount / 2];
+    GROKLAB_UNROLL for (int i = 0; i < kCount / 2; ++i) {
+      const Vec<Real> a = vectors[i], b = vectors[kCount / 2 + i];
+      pairs[i] = interleave<Real, 0>(a, b, lanes) + interleave<Real, kLanes<Real> / 2>(a, b, lanes);
+    }
+    return sum_each<Real, kCount / 2>(pairs);
+  }
+}
+
+// Covers [first, end) with pieces of each size in turn, down to 1. `visit` gets the size as a
+// compile-time constant, so that its sums stay in registers.
+template <int kSize, int... kSmaller, class Visit>
+GROKLAB_INLINE inline void in_pieces(int end, Visit visit, int first = 0) {
+  for (; first + kSize <= end; first += kSize) visit(std::integral_constant<int, kSize>{}, first);
+  if constexpr (sizeof...(kSmaller) > 0) in_pieces<kSmaller...>(end, visit, first);
 }
 
 // A memorised network's gradients underflow, and denormal arithmetic is many times slower.

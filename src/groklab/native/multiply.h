@@ -1,0 +1,46 @@
+// The product of matrices that are in cache.
+#pragma once
+
+#include "matrix.h"
+
+namespace groklab {
+
+// Six rows of this many vectors take three quarters of the registers. The operands take the rest.
+constexpr int kPanelVectors = kVectorRegisters / 8;
+
+template <int kRows, int kVectors, class Real>
+GROKLAB_INLINE inline void multiply_in_registers(View<Real> a, View<Real> b, View<Real> out, Write mode) {
+  Vec<Real> sums[kRows][kVectors];
+  GROKLAB_UNROLL for (int i = 0; i < kRows; ++i) {
+    GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = Vec<Real>{};
+  }
+  for (int k = 0; k < a.columns; ++k) {
+    Vec<Real> right[kVectors];
+    GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load(b[k] + v * kLanes<Real>);
+    GROKLAB_UNROLL for (int i = 0; i < kRows; ++i) {
+      GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] += a(i, k) * right[v];
+    }
+  }
+  GROKLAB_UNROLL for (int i = 0; i < kRows; ++i) {
+    GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) write(mode, out[i] + v * kLanes<Real>, sums[i][v]);
+  }
+}
+
+template <int kVectors, class Real>
+__attribute__((noinline)) void multiply_panel(View<Real> a, View<Real> b, View<Real> out, Write mode) {
+  constexpr int kRows = kVectors == 1 ? 8 : 6;  // enough sums to hide their latency
+  in_pieces<kRows, 2, 1>(a.rows, [&](auto rows, int first) GROKLAB_INLINE {
+    multiply_in_registers<rows(), kVectors>(a.rows_from(first, rows), b, out.rows_from(first, rows), mode);
+  });
+}
+
+// out = a * b, or out += a * b, where b and out are padded.
+template <class Real>
+void multiply(View<Real> a, View<Real> b, View<Real> out, Write mode) {
+  in_pieces<kPanelVectors, kPanelVectors - 1, kPanelVectors / 2, 1>(b.vectors(), [&](auto vectors, int first) {
+    const int column = first * kLanes<Real>, width = vectors * kLanes<Real>;
+    multiply_panel<vectors()>(a, b.columns_from(column, width), out.columns_from(column, width), mode);
+  });
+}
+
+}  // namespace groklab

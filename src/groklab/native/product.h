@@ -1,0 +1,49 @@
+// The product of matrices of any size and layout.
+#pragma once
+
+#include "multiply.h"
+#include "threads.h"
+
+namespace groklab {
+
+// `count` matrices of one shape, each right after the one before.
+template <class Real>
+struct Stack {
+  View<Real> first;
+  int count;
+
+  View<Real> operator[](int i) const {
+    View<Real> matrix = first;
+    matrix.data += ptrdiff_t(i) * first.rows * first.columns;
+    return matrix;
+  }
+};
+
+#ifndef DEPTH
+#define DEPTH 128
+#endif
+#ifndef PROWS
+#define PROWS 264
+#endif
+// A task is a panel of the result. It copies its part of b to where it stays in the nearest cache.
+template <class Real>
+void product(Stack<Real> a, Stack<Real> b, Stack<Real> out) {
+  constexpr int kWidth = 256 / sizeof(Real), kHeight = PROWS, kDepth = DEPTH;
+  const int rows = out.first.rows, columns = out.first.columns, depth = a.first.columns;
+  const int across = divide_up(columns, kWidth), down = divide_up(rows, kHeight);
+  Team::shared().run(out.count * down * across, double(out.count) * rows * columns * depth, [&](int task) {
+    static thread_local Matrix<Real> right, padded;
+    const int column = task % across * kWidth, row = task / across % down * kHeight, i = task / across / down;
+    const View<Real> left = a[i].rows_from(row, kHeight);
+    const View<Real> target = out[i].rows_from(row, kHeight).columns_from(column, kWidth);
+    const bool is_ragged = target.columns % kLanes<Real>;
+    const View<Real> sums = is_ragged ? padded.resize(target.rows, target.columns) : target;
+    for (int k = 0; k == 0 || k < depth; k += kDepth) {
+      right.read(b[i].rows_from(k, kDepth).columns_from(column, kWidth));
+      multiply<Real>(left.columns_from(k, kDepth), right, sums, k ? Write::kAdd : Write::kReplace);
+    }
+    if (is_ragged) copy(sums, target);
+  });
+}
+
+}  // namespace groklab
