@@ -1,5 +1,6 @@
-"""Calls the native kernel (native/kernel.h) from compiled JAX code."""
+"""Calls the native kernel (native/ffi.cc) from compiled JAX code."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,22 +17,19 @@ _LOSSES = ("cross_entropy", "textbook_cross_entropy", "mse", "hinge", "stablemax
 
 
 @cache
-def _registered_target(kernel: str) -> str:
-    build = library(kernel)
-    assert build is not None
-    target = f"groklab_fold_{kernel}"
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(build.groklab_fold), platform="cpu")
+def _registered_target(kernel: str, function: str) -> str:
+    target = f"groklab_{function}_{kernel}"
+    handler = jax.ffi.pycapsule(getattr(library(kernel), f"groklab_{function}"))
+    jax.ffi.register_ffi_target(target, handler, platform="cpu")
     return target
 
 
 def _call(
-    kernel: str, fold: Fold, rest: tuple[Array, ...], shapes: list[Any], activation: str, loss: str
+    kernel: str, function: str, arrays: Sequence[Array], shapes: Sequence[Any], **attributes: int
 ) -> list[Array]:
-    """native/ffi.cc tells what is asked from the number of arrays in `rest`."""
-    results = [jax.ShapeDtypeStruct(shape, fold.out_bias.dtype) for shape in shapes]
-    call = jax.ffi.ffi_call(_registered_target(kernel), results)
-    codes = {"activation": _ACTIVATIONS.index(activation), "loss": _LOSSES.index(loss)}
-    return list(call(*fold, *rest, **{name: np.int32(code) for name, code in codes.items()}))
+    results = [jax.ShapeDtypeStruct(shape, arrays[0].dtype) for shape in shapes]
+    call = jax.ffi.ffi_call(_registered_target(kernel, function), results)
+    return list(call(*arrays, **{name: np.int32(value) for name, value in attributes.items()}))
 
 
 def call_kernel(
@@ -48,14 +46,15 @@ def call_kernel(
     `examples` holds each row's table indices, its label and its weight in the loss.
     """
     shapes = [(2,), *(array.shape for array in fold if differentiate)]
-    return _call(kernel, fold, examples, shapes, activation, loss)
+    codes = {"activation": _ACTIVATIONS.index(activation), "loss": _LOSSES.index(loss)}
+    return _call(kernel, "fold", (*fold, *examples), shapes, **codes)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 3))
 def native_outputs(kernel: str, fold: Fold, index: Array, activation: str) -> Array:
     """fold.fold_outputs, for a fold that is one layer of a larger model."""
-    shape = len(index), len(fold.out_bias)
-    return _call(kernel, fold, (index,), [shape], activation, _LOSSES[0])[0]
+    shape, code = (len(index), len(fold.out_bias)), _ACTIVATIONS.index(activation)
+    return _call(kernel, "fold", (*fold, index), [shape], activation=code)[0]
 
 
 def _forward(kernel: str, fold: Fold, index: Array, activation: str) -> tuple[Array, Any]:
@@ -64,8 +63,40 @@ def _forward(kernel: str, fold: Fold, index: Array, activation: str) -> tuple[Ar
 
 def _backward(kernel: str, activation: str, saved: Any, d_outputs: Array) -> tuple[Fold, None]:
     fold, index = saved
-    shapes = [array.shape for array in fold]
-    return Fold(*_call(kernel, fold, (index, d_outputs), shapes, activation, _LOSSES[0])), None
+    shapes, code = [array.shape for array in fold], _ACTIVATIONS.index(activation)
+    return Fold(*_call(kernel, "fold", (*fold, index, d_outputs), shapes, activation=code)), None
 
 
 native_outputs.defvjp(_forward, _backward)
+
+
+def _multiply(
+    kernel: str, a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False
+) -> Array:
+    shape = *a.shape[:-2], a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]
+    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    return _call(kernel, "product", (a, b), [shape], **flags)[0]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matrix_product(kernel: str, a: Array, b: Array) -> Array:
+    return _multiply(kernel, a, b)
+
+
+def _product_gradients(kernel: str, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, ...]:
+    a, b = saved
+    return (
+        _multiply(kernel, d_out, b, transpose_b=True),
+        _multiply(kernel, a, d_out, transpose_a=True),
+    )
+
+
+_matrix_product.defvjp(lambda kernel, a, b: (_multiply(kernel, a, b), (a, b)), _product_gradients)
+
+
+def native_product(kernel: str, x: Array, matrix: Array) -> Array:
+    """layers.product. Unlike XLA's, it copies no transpose and can use several threads."""
+    if matrix.ndim > 2:
+        return _matrix_product(kernel, x, matrix)
+    flat = _matrix_product(kernel, x.reshape(-1, x.shape[-1]), matrix)
+    return flat.reshape(*x.shape[:-1], -1)
