@@ -1,9 +1,10 @@
-// The losses of groklab/engine/losses.py, one row at a time. The numbering matches native.py.
+// The losses of jax_backend/losses.py, one row at a time. The numbering matches native.py.
 #pragma once
 
 #include <limits>
 
-#include "simd.h"
+#include "exponential.h"
+#include "matrix.h"
 
 namespace groklab {
 
@@ -44,7 +45,7 @@ class LogitRow {
     const Real peak = correct() ? right_ : best_wrong_;
     Vec<Real> sums{};
     for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = wrong_only(v, exp_negative(logits_[v] - peak), 0);
+      logits_[v] = wrong_only(v, exp_negative(logits_[v] - peak).value(), 0);
       sums += logits_[v];
     }
     const Real wrong = sum_lanes<Real>(sums);
@@ -57,7 +58,7 @@ class LogitRow {
   Real textbook_cross_entropy(Real weight) {
     const Real peak = correct() ? right_ : best_wrong_;
     for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = class_numbers(v) < Real(classes_) ? exp_negative(logits_[v] - peak) : Vec<Real>{};
+      logits_[v] = class_numbers(v) < Real(classes_) ? exp_negative(logits_[v] - peak).value() : Vec<Real>{};
     }
     const Real* terms = reinterpret_cast<const Real*>(logits_);
     const Real total = sum_as_numpy_does(terms);
@@ -132,5 +133,37 @@ class LogitRow {
   int vectors_, classes_, label_;
   Real right_, best_wrong_;
 };
+
+template <class Real>
+struct Targets {
+  Loss loss;
+  const int32_t* labels;  // [examples]
+  const Real* weights;    // [examples]; zero marks padding
+
+  Targets from(int first) const { return {loss, labels + first, weights + first}; }
+};
+
+struct Score {
+  double loss = 0;  // the weighted sum
+  int64_t correct = 0;
+
+  void operator+=(Score other) {
+    loss += other.loss;
+    correct += other.correct;
+  }
+};
+
+// Replaces the logits, which are a Matrix's rows, with their gradient.
+template <class Real>
+Score differentiate_loss(View<Real> logits, Targets<Real> targets) {
+  Score score;
+  for (int i = 0; i < logits.rows; ++i) {
+    const Real weight = targets.weights[i];
+    LogitRow<Real> row(reinterpret_cast<Vec<Real>*>(logits[i]), logits.columns, targets.labels[i]);
+    const Real loss = row.differentiate(targets.loss, weight);
+    score += {double(weight) * loss, weight > 0 && row.correct() && !std::isnan(loss)};
+  }
+  return score;
+}
 
 }  // namespace groklab
