@@ -2,6 +2,7 @@
 PYTHON ?= python3
 # With bench among them, the tests also follow PyTorch's optimisers.
 EXTRAS ?= dev
+TESTED_EXTRAS ?= timestamp tensorboard cluster mnist
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/groklab/native/*)
@@ -10,7 +11,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/gro
 FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 \
 	MALLOC_TOP_PAD_=268435456
 
-.PHONY: demo test bench
+.PHONY: demo test bench wheel test-oldest test-newest
 
 demo: .venv/groklab.done
 	$(BIN)/groklab replicate weight-norm
@@ -21,6 +22,21 @@ test: .venv/$(EXTRAS).done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+wheel: | $(BIN)/python
+	rm -rf dist
+	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
+
+# The wheel, in an environment of its own, with each declared dependency at its floor or its latest.
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%: wheel
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$*
+	$(BIN)/uv pip install --quiet --python build/$* --resolution $(RESOLUTION) --upgrade \
+		-r pyproject.toml $(TESTED_EXTRAS:%=--extra %) --group test dist/*.whl
+	$(BIN)/uv pip list --python build/$* --format freeze | xargs
+	build/$*/bin/pytest -n auto --maxprocesses 8 --dist worksteal -m "not slow"
 
 bench: .venv/bench.done
 	$(FAIR_MALLOC) $(BIN)/python -m bench.speed

@@ -19,6 +19,7 @@ from groklab.engine.loop import advance
 from groklab.models.fold import Fold, fold_outputs
 from groklab.models.initial import initial_weights
 from groklab.models.registry import architecture_of
+from groklab.models.x64 import enable_x64
 from groklab.tasks.build import build_table
 from groklab.tasks.dataset import Examples
 from tests import textbook
@@ -34,7 +35,7 @@ AWKWARD = {"task.p": 19, "model.width": 83, "model.d_model": 15, "model.heads": 
 
 @pytest.fixture(autouse=True)
 def double_precision():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield
 
 

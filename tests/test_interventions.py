@@ -11,6 +11,7 @@ from groklab.engine.loop import advance
 from groklab.engine.measures import fourier_concentration, spectral_entropy
 from groklab.models.initial import initial_weights
 from groklab.models.registry import architecture_of
+from groklab.models.x64 import enable_x64
 from groklab.tasks.build import build_table, split_data
 from tests import textbook
 from tests.helpers import TINY, assert_close, cli, config_of
@@ -31,7 +32,7 @@ def plain_sgd(config):
     for step in range(config.train.steps):
         if changes.norm == "current" and step == changes.norm_from:
             target = norm(weights)
-        with jax.enable_x64(True):
+        with enable_x64(True):
             *_, gradient = textbook.score_and_gradient(
                 model, "cross_entropy", weights, table.operands[rows], table.labels[rows]
             )

@@ -1,7 +1,6 @@
 import itertools
 import math
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +11,7 @@ from groklab.engine import checks, schedule
 from groklab.engine.loop import advance
 from groklab.models.initial import initial_weights
 from groklab.models.registry import architecture_of
+from groklab.models.x64 import enable_x64
 from groklab.runs.checkpoint import Checkpoint
 from groklab.tasks.build import build_table
 from tests import textbook
@@ -87,7 +87,7 @@ def test_minibatch_steps_match_a_plain_loop():
     table = build_table(config.task)
     model, (train, _) = architecture_of(config), table.split(0.7, 0)
     weights, norms = initial_weights(config, model), []
-    with jax.enable_x64(True):
+    with enable_x64(True):
         for step in range(6):  # 34 rows, so the fourth batch is short
             norms.append(math.sqrt(sum((w**2).sum() for w in weights.values())))
             batch = schedule.batch_at(step, len(train), 10, 0)

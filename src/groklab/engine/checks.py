@@ -18,6 +18,7 @@ from groklab.errors import InputError
 from groklab.grids.resolving import to_config
 from groklab.models.initial import initial_weights
 from groklab.models.plugin import is_torch_module
+from groklab.models.x64 import enable_x64
 from groklab.runs.trace import finite_or_none
 from groklab.tasks.build import whole_data
 
@@ -39,7 +40,7 @@ class Check(NamedTuple):
 
 
 def run_checks(config: Config) -> list[dict[str, Any]]:
-    with jax.enable_x64(True):
+    with enable_x64(True):
         checks = [*_gradient_checks(config), *(_decay_check(config, dtype) for dtype in TOLERANCES)]
     return [check.to_dict() for check in checks]
 

@@ -12,6 +12,7 @@ from groklab.errors import InputError
 from groklab.models.architecture import Architecture
 from groklab.models.layers import Weights
 from groklab.models.plugin import build_plugin, check_outputs
+from groklab.models.x64 import enable_x64
 
 
 class _Built(NamedTuple):
@@ -37,7 +38,7 @@ def _built(model: Architecture) -> _Built:
 
 def initial_weights(model: Architecture, seed: int) -> dict[str, np.ndarray]:
     built = _built(model)
-    with jax.enable_x64(False):  # so that every precision starts from the same point
+    with enable_x64(False):  # so that every precision starts from the same point
         leaves = jax.tree.leaves(built.init(jax.random.key(np.uint32(seed))))
     return {name: np.array(leaf, float) for name, leaf in zip(built.names, leaves, strict=True)}
 

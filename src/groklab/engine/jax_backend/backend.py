@@ -20,6 +20,7 @@ from groklab.engine.jax_backend.update import rates_of
 from groklab.engine.kernels import chosen_kernel
 from groklab.engine.provenance import CPU, jax_provenance
 from groklab.models.initial import initial_weights
+from groklab.models.x64 import enable_x64
 from groklab.optimisers.entry import Rates
 from groklab.runs.checkpoint import Arrays
 from groklab.tasks.build import split_data
@@ -73,7 +74,7 @@ class JaxBackend:
         self.provenance = jax_provenance(self.program.objective.kernel, name)
         self._configs, self._is_x64 = configs, configs[0].train.dtype == "float64"
         self._data: list[Data] = []
-        with jax.enable_x64(self._is_x64):
+        with enable_x64(self._is_x64):
             first = self._lane(configs[0], states[0])
             self.lanes = self._capacity(first, len(configs))
             others = map(self._lane, configs[1 : self.lanes], states[1:])
@@ -89,12 +90,12 @@ class JaxBackend:
         return self._data[lane]
 
     def take_steps(self, firsts: Sequence[int], count: int) -> None:
-        with jax.enable_x64(self._is_x64):
+        with enable_x64(self._is_x64):
             stepped = self._take_steps(*self._step_arguments(firsts, count))
         self._state = jax.block_until_ready(stepped)
 
     def scores(self) -> list[Scores]:
-        with jax.enable_x64(self._is_x64):
+        with enable_x64(self._is_x64):
             found = self._measure(self._state.weights, self._train, self._test)
         return [Scores(*row) for row in np.atleast_2d(np.asarray(found)).tolist()]
 
@@ -107,7 +108,7 @@ class JaxBackend:
         return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
     def _on_host(self, tree: Any, lane: int) -> Any:
-        with jax.enable_x64(self._is_x64):
+        with enable_x64(self._is_x64):
             own = tree if self.lanes == 1 else jax.tree.map(itemgetter(lane), tree)
             return jax.tree.map(np.array, own)
 

@@ -12,6 +12,7 @@ from groklab.models.architecture import Architecture
 from groklab.models.forward_pass import Pass
 from groklab.models.layers import Weights
 from groklab.models.registry import architecture_of
+from groklab.models.x64 import enable_x64
 from groklab.runs.checkpoint import Arrays
 from groklab.tasks.build import split_data
 from groklab.tasks.dataset import Array, Data
@@ -29,7 +30,7 @@ def network_of(model: Architecture, data: Data, weights: Arrays) -> Network:
     def evaluate(part: str, inputs: Array) -> Array:
         inputs = inputs if model.tokens else inputs.astype(dtype)
         blocks = np.split(inputs, range(BLOCK_ROWS, len(inputs), BLOCK_ROWS))
-        with jax.enable_x64(dtype == np.float64):
+        with enable_x64(dtype == np.float64):
             return np.concatenate([_apply(model, part, weights, block) for block in blocks])
 
     features = partial(evaluate, "features") if model.entry.features else None

@@ -17,6 +17,7 @@ from groklab.models.architecture import Architecture
 from groklab.models.forward_pass import Pass
 from groklab.models.initial import initial_weights
 from groklab.models.layers import Weights
+from groklab.models.x64 import enable_x64
 
 
 @partial(jax.jit, static_argnums=0)
@@ -34,7 +35,7 @@ class _ThroughJax(torch.autograd.Function):
         drops = module.training and module.model.dropout
         seed = np.uint32(torch.randint(2**32, ()).item()) if drops else None
         named = dict(zip(module.names, map(to_numpy, weights), strict=True))
-        with jax.enable_x64(weights[0].dtype == torch.float64):
+        with enable_x64(weights[0].dtype == torch.float64):
             outputs, context.pull_back = _forward(module.model, named, to_numpy(inputs), seed)
         context.names = module.names
         return weights[0].new_tensor(np.array(outputs))
@@ -42,7 +43,7 @@ class _ThroughJax(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         (slope,) = slopes
-        with jax.enable_x64(slope.dtype == torch.float64):
+        with enable_x64(slope.dtype == torch.float64):
             gradient = _backward(context.pull_back, to_numpy(slope))
         return None, None, *(slope.new_tensor(np.array(gradient[name])) for name in context.names)
 
