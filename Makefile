@@ -40,6 +40,7 @@ test-oldest test-newest: test-%: wheel
 
 bench: .venv/bench.done
 	$(FAIR_MALLOC) $(BIN)/python -m bench.speed
+	$(FAIR_MALLOC) $(BIN)/python -m bench.module
 	$(BIN)/python -m bench.scale
 
 $(BIN)/python:

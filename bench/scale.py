@@ -1,4 +1,4 @@
-"""Start-up, two cores against one, a large store and a large table. Run it with `make bench`."""
+"""Start-up, two cores, and large stores, studies, traces and tables. Run it with `make bench`."""
 
 import os
 import subprocess
@@ -20,6 +20,16 @@ MATRIX_PRODUCTS = "import numpy as np; a = np.ones((1024, 1024), 'f')\nfor _ in 
 PEAK = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"""
+
+STUDY = """title = "Large"
+question = "Does it scale?"
+runs.all.seed = "0..{last}"
+[[hypotheses]]
+name = "H"
+claim = "It generalises late."
+runs = "all"
+statistic = {{ kind = "summary", value = "t_gen" }}
+rule.min = 1000"""
 
 
 def measured(*arguments: str) -> tuple[float, float]:
@@ -64,6 +74,36 @@ def large_store() -> None:
             print(f"{' '.join(['runs', *flags])} on {size:,} runs: {seconds:.2f} s, {peak:.0f} MB")
 
 
+def _growth(name: str, small: tuple[float, float], large: tuple[float, float]) -> None:
+    times = f"{small[0]:.1f} to {large[0]:.1f} s ({large[0] / small[0]:.1f}×)"
+    print(f"{name}: {times}, {small[1]:.0f} to {large[1]:.0f} MB ({large[1] / small[1]:.1f}×)")
+
+
+def tenfold_trace() -> None:
+    """The usual trace has 450 points. At each, the run does as little else as it can."""
+    tiny = "train", "task.p=7", "model.width=8", "train.log_every=1", "train.stop=budget"
+    measured(*tiny, "train.steps=1")
+    times = [measured(*tiny, f"train.steps={n}") for n in (450, 4500, 45_000, 450_000)]
+    for points, small, large in zip((450, 4500, 45_000), times, times[1:], strict=False):
+        _growth(f"A trace of {points:,} points, and ten times as many", small, large)
+
+
+def tenfold_study() -> None:
+    run, found = groklab.train("mlp", progress=False), {}
+    trace = columns_of(run)
+    for size in (1000, 10_000):
+        (folder := Path(f"study{size}")).mkdir()
+        (folder / "study.toml").write_text(STUDY.format(last=size - 1))
+        lock = (study := groklab.Study(folder)).lock()
+        for config in configs_of(["mlp", f"seed=0..{size - 1}"]):
+            copy = replace(run, id=config.id, config=config.resolved(), _load_trace=trace.copy)
+            writable(study.store).save(replace(copy, lock=lock))
+        for command in ("run", "report", "verify"):
+            found.setdefault(command, []).append(measured("study", command, str(folder)))
+    for command, (small, large) in found.items():
+        _growth(f"study {command} on 1,000 stored runs, and on 10,000", small, large)
+
+
 def large_table() -> None:
     for p in (113, 359):
         peak = measured("train", "nanda", f"task.p={p}", "train.steps=3", "--jobs", "1")[1]
@@ -71,7 +111,8 @@ def large_table() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start_up, two_cores, large_store, large_table)}
+    every = start_up, two_cores, large_store, tenfold_trace, tenfold_study, large_table
+    parts = {part.__name__: part for part in every}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder, "programs"))

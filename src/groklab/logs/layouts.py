@@ -101,6 +101,8 @@ def on_one_axis(frame: pd.DataFrame) -> pd.DataFrame:
             continue
         ends = [np.nanmax(to_numbers(frame[n], counts=True), initial=0) for n in (ours, theirs)]
         if max(ends) <= 2 * min(ends):  # or else one of them counts something else
+            if frame[[ours, theirs]].notna().sum(axis=1).max() < 2:  # rows keep their order
+                return frame.drop(columns=theirs).fillna({ours: frame[theirs]})
             test = [name for name in parsed if parsed[name].split == "test"]
             labels = [name for name in parsed if not parsed[name].metric and name not in test]
             parts = {ours: frame.drop(columns=test), theirs: frame[test + labels]}
