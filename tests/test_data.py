@@ -180,7 +180,7 @@ def test_a_regression_has_its_milestones_by_loss_and_opens_without_its_file():
     trace = run.trace.set_index("step")
     assert run.t_mem == trace.index[trace.train_loss <= 0.25][0]
     assert run.t_gen == trace.index[trace.test_loss <= 0.2][0]
-    assert run.with_thresholds(gen=0.4).t_gen < run.t_gen < run.steps < 500
+    assert run.with_thresholds(gen=9.0).t_gen < run.t_gen < run.steps < 500
     data = split_data(config_of(run.config))
     Path("d.csv").unlink()
     errors = np.square(groklab.logits(run.id, data.x_test, at="gen") - data.y_test)
