@@ -64,7 +64,10 @@ def test_commands_run(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run(page):
     script = "\n".join(code for _, code in blocks(page, "python"))
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+    if "import torch" in script:
+        pytest.importorskip("torch")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "crashed" in done.stderr) == (0, False), done.stderr
 
 
 def test_the_pytorch_example_fills_its_study():

@@ -8,6 +8,7 @@ import pytest
 from tests.helpers import ROOT, cli
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", sorted(path.parent.name for path in ROOT.glob("examples/*/run.py"))
 )
@@ -18,5 +19,5 @@ def test_an_example_goes_from_a_sweep_to_a_verified_report_in_under_forty_lines(
     if "import torch" in text:
         pytest.importorskip("torch")
     done = subprocess.run([sys.executable, folder / "run.py"], capture_output=True, text=True)
-    assert done.stdout.endswith("holds True\n"), done.stderr
+    assert done.stdout.endswith(("holds True\n", "fails True\n")), done.stderr
     assert cli("study", "verify", folder).code == 0

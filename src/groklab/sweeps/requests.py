@@ -5,6 +5,8 @@ import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -28,6 +30,21 @@ class Request:
     timeout: float | None = None
 
 
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """Using `shape.classes` brings along `torch.classes`, a module of its own class."""
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            for name, module in list(sys.modules.items()):
+                if module is value:
+                    return import_module, (name,)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    _CodePickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
 def _pickled(value: Any) -> bytes:
     """A user's own modules travel whole, so that a cluster's workers need no copy of them."""
     own = [
@@ -40,14 +57,14 @@ def _pickled(value: Any) -> bytes:
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(value))
+        return _dumps(value)
     except Exception:
         if not own:
             raise
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)
-    return bytes(cloudpickle.dumps(value))  # one holds a lock or a file, so the worker imports it
+    return _dumps(value)  # one holds a lock or a file, so the worker imports it
 
 
 def plugins_of(config: Config) -> str:
