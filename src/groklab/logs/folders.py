@@ -23,7 +23,7 @@ def _scalars(file: Path, notes: list[str]) -> Iterator[Scalar]:
         from tensorboard.summary.writer.record_writer import masked_crc32c
         from tensorboard.util.tensor_util import make_ndarray
     except ImportError:
-        raise InputError("TensorBoard logs need the extra: pip install '.[tensorboard]'") from None
+        raise InputError("TensorBoard logs need: pip install 'groklab[tensorboard]'") from None
     read = 0
     for record in RawEventFileLoader(str(file)).Load():  # it stops at damage without a word
         read += len(record) + FRAMING

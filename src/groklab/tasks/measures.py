@@ -68,7 +68,7 @@ def _ranks(values: Integers) -> Integers:
 
 def row_keys(operands: Integers) -> Integers:
     """A number per row, equal where rows are equal. Much faster than np.unique along an axis."""
-    keys = np.zeros(len(operands), np.int64)
+    keys: Integers = np.zeros(len(operands), np.int64)
     for column in operands.T:
         keys = _ranks(keys * (int(column.max()) + 1) + column)
     return keys

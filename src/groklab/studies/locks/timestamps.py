@@ -27,7 +27,7 @@ def can_read_tokens() -> bool:
 
 def require_extra() -> None:
     if not can_read_tokens():
-        raise InputError("Timestamps need groklab's `timestamp` extra: pip install '.[timestamp]'.")
+        raise InputError("Timestamps need the `timestamp` extra: pip install 'groklab[timestamp]'.")
 
 
 def check_authority(url: str) -> None:
