@@ -27,6 +27,7 @@ def assert_whole(specs):
     assert runs == {config.id: advance(config).trace for config in configs_of(specs)}
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments(caplog):
     specs, moments, before = (*TINY, "seed=0..299"), random.Random(0), {}
     for _ in range(20):

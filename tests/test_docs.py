@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.config.keys import KEYS, OPTIONS
+from groklab.config.keys import KEYS
 from groklab.runs.run import RUN_FIELDS
 from groklab.studies.hypotheses.quantities import MEASURED
 from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SWITCHES = {key for key in KEYS if key.startswith(("intervention.", "measure."))}
 
 
 def blocks(page, *languages):
@@ -62,6 +63,7 @@ def test_commands_run(page):
 
 @pytest.mark.usefixtures("checkout")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.slow
 def test_python_examples_run(page):
     script = "\n".join(code for _, code in blocks(page, "python"))
     if "import torch" in script:
@@ -80,8 +82,8 @@ def test_the_pytorch_example_fills_its_study():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("config", KEYS.keys() - OPTIONS),
-        ("interventions", OPTIONS),
+        ("config", KEYS.keys() - SWITCHES),
+        ("interventions", SWITCHES),
         ("formats", RUN_FIELDS),
         ("studies", MEASURED),
     ],

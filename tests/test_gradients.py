@@ -119,6 +119,7 @@ def test_folded_models(kind, activation):
     ],
     ids=lambda settings: " ".join(map(str, settings.values())),
 )
+@pytest.mark.slow
 def test_other_tasks_depths_and_norms(settings):
     assert_matches_textbook(settings)
 
@@ -219,6 +220,7 @@ def test_textbook_float32_rounds_as_numpy_does(kernel, label):
         ("transformer", "model.layers=2", "model.norm=pre", "model.d_model=8"),
     ],
 )
+@pytest.mark.slow
 def test_the_benchmarks_textbook_jax_loop_trains_what_groklab_does(specs):
     config = config_of(*specs, "task.p=7", "model.width=16", "train.steps=15")
     trainer, ours = JaxTrainer(config), advance(config).trace

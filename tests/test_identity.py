@@ -113,6 +113,7 @@ def test_an_edited_file_that_a_task_reads_gives_another_run():
     assert len(ids) == 2
 
 
+@pytest.mark.slow
 def test_the_command_line_verifies_a_plugins_study_with_and_without_its_code():
     write_study(OWN_STUDY)
     Path("study/t.csv").write_text("0,0,0\n0,1,1\n1,0,1\n1,1,0\n")

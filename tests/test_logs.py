@@ -352,7 +352,7 @@ BAD = {
         "'val_seq_acc', 'val_token_acc'",
     ),
     "not a zip": (b"PK" + bytes(30), "cannot be read"),
-    "records and a number": ({"log": [{"step": 1}, 3]}, "no column"),
+    "records and a number": ({"log": [{"step": 1}, 3]}, "no rows"),
     "a number": ("[1, 2]", "neither named lists"),
 }
 

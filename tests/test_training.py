@@ -143,6 +143,7 @@ def test_the_plain_path_trains_the_same_run(monkeypatch):
 def test_check_passes_and_can_fail(monkeypatch):
     assert groklab.check(*TINY)["passed"].tolist() == [True] * 4
     monkeypatch.setattr(checks, "NUDGE", 1.0)
+    monkeypatch.setattr("groklab.api.training.run_checks", checks.run_checks)  # in this process
     result = cli("check", *TINY, "--json")
     assert result.code == 1
     assert [check["passed"] for check in result.json] == [False, False, True, True]
