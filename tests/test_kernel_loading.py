@@ -14,7 +14,7 @@ BUILT = {kernel: kernels._file_of(kernel) for kernel in kernels.available_kernel
 # Each of native/xla.h's structures: XLA's name for it, and for each of its fields.
 XLA_NAMES = {
     "Version": ("Api_Version", "major=major_version minor=minor_version"),
-    "Metadata": ("Metadata", "version=api_version traits=traits state_type=state_type_id"),
+    "Metadata": ("Metadata", "version=api_version traits=traits"),
     "Extension": ("Metadata_Extension", "type=extension_base.type metadata=metadata"),
     "Failure": ("Error_Create_Args", "message=message code=errc"),
     "Api": ("Api", "create_error=XLA_FFI_Error_Create"),
@@ -42,7 +42,7 @@ def package(tmp_path, monkeypatch):
 
 def test_the_kernels_view_of_xla_is_that_of_the_installed_jaxlib():
     claims = [
-        "kMajorVersion == XLA_FFI_API_MAJOR && kMinorVersion <= XLA_FFI_API_MINOR",
+        "kMajorVersion == XLA_FFI_API_MAJOR",
         "kFloat64 == XLA_FFI_DataType_F64 && kInternalError == XLA_FFI_Error_Code_INTERNAL",
         "kMetadataExtension == XLA_FFI_Extension_Metadata",
         "offsetof(Buffers, buffers) == offsetof(XLA_FFI_Rets, rets)",

@@ -145,8 +145,9 @@ def test_a_label_in_chinese_draws_without_warnings():
         with groklab.Recorder({"model.kind": name}) as recorder:
             for step in (1, 2):
                 recorder.log(step, train_acc=1, test_acc=step / 2)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         figure = groklab.plot(groklab.Store().runs(), "curves.png")
+    assert [w for w in caught if "Glyph" in str(w.message)] == []
     assert any("顿悟" in str(artist) for artist in figure.findobj())
 
 

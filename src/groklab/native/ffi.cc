@@ -75,6 +75,8 @@ GROKLAB_EXPORT void* groklab_product(const xla::Call* call) {
   return xla::handle(call, run_product<float>, run_product<double>);
 }
 
+GROKLAB_EXPORT void groklab_set_xla_version(int minor) { xla::minor_version = minor; }
+
 GROKLAB_EXPORT void groklab_set_threads(int count) { Team::shared().set_size(count); }
 
 // 0 for the baseline, 1 for AVX2, 2 for AVX-512. Only the baseline build is safe to ask.

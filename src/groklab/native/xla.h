@@ -11,7 +11,9 @@
 
 namespace groklab::xla {
 
-constexpr int kMajorVersion = 0, kMinorVersion = 3;
+// Minor versions only add to what is declared here, but XLA refuses one later than its own.
+constexpr int kMajorVersion = 0;
+inline int minor_version = 1;
 constexpr int kFloat64 = 12, kMetadataExtension = 1, kInternalError = 13;
 
 struct Version {
@@ -24,7 +26,6 @@ struct Metadata {
   size_t struct_size;
   Version version;
   uint32_t traits;
-  int64_t state_type;
 };
 
 struct Extension {
@@ -125,9 +126,8 @@ using Function = void(const Call&);
 inline void* handle(const Call* call, Function* for_float, Function* for_double) {
   if (call->extension && call->extension->type == kMetadataExtension) {
     Metadata& metadata = *call->extension->metadata;
-    metadata.version = {sizeof(Version), nullptr, kMajorVersion, kMinorVersion};
+    metadata.version = {sizeof(Version), nullptr, kMajorVersion, minor_version};
     metadata.traits = 0;
-    metadata.state_type = 0;
     return nullptr;
   }
   try {

@@ -1,7 +1,9 @@
 """Calls the native kernel (native/ffi.cc) from compiled JAX code."""
 
+import re
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,10 +18,18 @@ _ACTIVATIONS = ("relu", "gelu", "square", "tanh")
 _LOSSES = ("cross_entropy", "textbook_cross_entropy", "mse", "hinge", "stablemax")
 
 
+def _xla_minor_version() -> int:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    return int(re.findall(r"#define XLA_FFI_API_MINOR (\d+)", header)[0])
+
+
 @cache
 def _registered_target(kernel: str, function: str) -> str:
     target = f"groklab_{function}_{kernel}"
-    handler = jax.ffi.pycapsule(getattr(library(kernel), f"groklab_{function}"))
+    build = library(kernel)
+    assert build
+    build.groklab_set_xla_version(_xla_minor_version())
+    handler = jax.ffi.pycapsule(getattr(build, f"groklab_{function}"))
     jax.ffi.register_ffi_target(target, handler, platform="cpu")
     return target
 
