@@ -7,16 +7,18 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import groklab
 from groklab import files
 from groklab.cli import main
+from groklab.engine.choosing import network_at
 from groklab.engine.loop import advance
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.run import columns_of
 from groklab.sweeps.worker import environment
-from tests.helpers import COMMAND, ROOT, TINY, cli, config_of
+from tests.helpers import COMMAND, ROOT, TINY, assert_close, cli, config_of
 
 
 def run(*arguments, **variables):
@@ -160,3 +162,13 @@ def test_a_large_table_is_announced_before_it_is_measured(monkeypatch, caplog):
     monkeypatch.setattr("groklab.tasks.measures.SLOW_ROWS", 100)
     groklab.describe_task("task.rule=(a*a+3*b)%p", "task.p=13")
     assert "Measuring a table of 169 rows" in caplog.text
+
+
+def test_every_evaluation_sees_the_weights_of_its_own_step():
+    """Some releases of JAX reuse a large matrix's first values."""
+    wide = "teacher", "task.rows=2000", "task.inputs=784", "model.width=200", "train.steps=4"
+    often, once = (advance(config_of(*wide, f"train.log_every={n}")).trace for n in (1, 4))
+    config = config_of(*wide, "measure.save_weights=end")
+    network = network_at(config, advance(config).saved_weights["end"])
+    loss = np.square(network.logits(network.data.x_test) - network.data.y_test).mean()
+    assert_close([often["test_loss"][-1], once["test_loss"][-1]], [loss, loss], 1e-4)

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from groklab.config.schema import Config
+from groklab.engine.jax_backend.compiling import jit
 from groklab.engine.jax_backend.objective import Objective, rows_of
 from groklab.engine.jax_backend.update import Optimiser, rates_of
 from groklab.engine.kernels import chosen_kernel
@@ -58,7 +59,7 @@ def _gradient_checks(config: Config) -> list[Check]:
         for name, array in weights.items()
         for _ in range(math.ceil(COORDINATES / len(weights)))
     ]
-    plain_score = jax.jit(replace(objective, kernel=None).score)
+    plain_score = jit(replace(objective, kernel=None).score)
     rows = rows_of(chosen, "float64")
 
     def loss_at(name: str, index: int, nudge: float) -> float:
@@ -72,7 +73,7 @@ def _gradient_checks(config: Config) -> list[Check]:
     checks = []
     for dtype, tolerance in TOLERANCES.items():
         cast = {name: array.astype(dtype) for name, array in weights.items()}
-        _, gradient = jax.jit(objective.score_and_gradient)(cast, rows_of(chosen, dtype))
+        _, gradient = jit(objective.score_and_gradient)(cast, rows_of(chosen, dtype))
         found = np.array([np.asarray(gradient[name]).flat[index] for name, index in coordinates])
         error = float(np.abs(found - slopes).max() / np.abs(slopes).max())
         name = f"{dtype} gradient against float64 finite differences ({len(slopes)} coordinates)"

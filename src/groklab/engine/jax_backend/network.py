@@ -7,6 +7,7 @@ import numpy as np
 
 from groklab.config.schema import Config
 from groklab.engine.backend import Network
+from groklab.engine.jax_backend.compiling import jit
 from groklab.engine.jax_backend.objective import BLOCK_ROWS
 from groklab.models.architecture import Architecture
 from groklab.models.forward_pass import Pass
@@ -18,7 +19,7 @@ from groklab.tasks.build import split_data
 from groklab.tasks.dataset import Array, Data
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _apply(model: Architecture, part: str, weights: Weights, inputs: jax.Array) -> jax.Array:
     found: jax.Array = getattr(model.entry, part)(Pass(model, weights), inputs)
     return found

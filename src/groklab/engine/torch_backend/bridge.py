@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from groklab.config.schema import Config
 from groklab.engine.backend import Network
+from groklab.engine.jax_backend.compiling import jit
 from groklab.engine.jax_backend.network import network_of
 from groklab.engine.torch_backend.learner import Learner
 from groklab.engine.torch_backend.state import to_numpy
@@ -20,13 +21,13 @@ from groklab.models.layers import Weights
 from groklab.models.x64 import enable_x64
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _forward(model: Architecture, weights: Weights, inputs: Any, seed: Any) -> Any:
     key = None if seed is None else jax.random.key(seed)
     return jax.vjp(lambda weights: Pass(model, weights, key).logits(inputs), weights)
 
 
-_backward = jax.jit(lambda pull_back, slope: pull_back(slope)[0])
+_backward = jit(lambda pull_back, slope: pull_back(slope)[0])
 
 
 class _ThroughJax(torch.autograd.Function):
