@@ -22,7 +22,7 @@ groklab.register_model("gru", GRU)
 
 if __name__ == "__main__":
     here, study = Path(__file__).parent, groklab.Study(Path(__file__).parent)
-    base = "model.kind=gru", "task.p=17", "task.train_fraction=0.8", "optimizer.lr=0.02"
+    base = "model.kind=gru", "task.p=17", "task.train_fraction=0.9", "optimizer.lr=0.02"
     pilot = groklab.sweep(*base, "model.hidden=32,48", "train.steps=2000", store=here / "pilot")
     print(pilot.cells()[["model.hidden", "t_mem", "t_gen"]])
     if not (here / "locks").exists():

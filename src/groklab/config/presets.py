@@ -100,8 +100,8 @@ PRESETS = {
         },
     ),
     "mnist": Preset(
-        "Omnigrok's MLP on 1,000 digits, from weights 8 times too large. It never nears 95% on "
-        "the other 4,000, so t_gen is read at 70%.",
+        "Omnigrok's MLP on 1,000 digits, from weights 8 times too large. They are too few for "
+        "95% on the other 4,000, so t_gen is read at 70%.",
         {
             "task.name": "mnist",
             "task.train_fraction": 0.2,
