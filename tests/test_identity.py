@@ -172,6 +172,9 @@ def test_a_retrained_run_shows_only_if_its_trace_differs_and_an_amendment_explai
         study.verify()
     )
     assert not study.verify().ok
+    with Path("study/study.toml").open("a") as file:
+        file.write('[[amendments]]\ndate = 2999-01-01\ndescription = "A typo."\n')
+    assert "Say why" in str(study.verify())
     today = datetime.datetime.now(datetime.UTC).date()
     with Path("study/study.toml").open("a") as file:
         file.write(f'[[amendments]]\ndate = {today}\ndescription = "A disk failed."\n')

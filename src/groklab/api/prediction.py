@@ -14,6 +14,7 @@ from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, writable
 from groklab.sweeps.planning import plan_sweep
 from groklab.sweeps.pools import Hardware, worker_count
+from groklab.tasks.build import is_dataset, outline_of
 from groklab.tasks.measures import describe
 from groklab.tasks.structure import structure_of
 from groklab.theories.answering.predicting import (
@@ -77,8 +78,21 @@ def plan(
 
 
 def describe_task(*specs: Spec) -> dict[str, Any]:
-    """A task's size, its seven complexity measures, and the structure of its split."""
+    """A task's size, its seven complexity measures, and the structure of its split.
+
+    Of a dataset, it gives how it was read: its rows, inputs and targets.
+    """
     (config,) = configs_of(specs, single=True)
+    if is_dataset(config.task):
+        signature, train_rows, test_rows = outline_of(config.task)
+        return {
+            "rows": train_rows + test_rows,
+            "train_rows": train_rows,
+            "features": signature.features,
+            "tokens": signature.tokens,
+            "targets": signature.outputs if signature.regression else signature.length or 1,
+            "classes": 0 if signature.regression else signature.outputs,
+        }
     described = describe(config.task).to_dict()
     return described | {"structure": asdict(structure_of(config.task, config.split_seed))}
 

@@ -1,6 +1,7 @@
 """What a value of task.name, model.kind or optimizer.name stands for."""
 
 import inspect
+import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,17 @@ from typing import Any, Generic, TypeVar
 from groklab.errors import InputError
 
 NAME_KEYS = {"task": "name", "model": "kind", "optimizer": "name"}
+# groklab acts on these keys itself, so no keyword can take their place.
+RESERVED = {
+    "task": ("name", "plugin", "rule", "table", "data", "targets", "train_fraction", "train_rows"),
+    "model": ("kind", "plugin", "init_scale"),
+    "optimizer": ("name", "plugin", "warmup", "schedule", "schedule_steps", "clip", "l1"),
+}
 
 Function = Callable[..., Any]
 Scalar = bool | int | float | str | None
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -50,9 +59,19 @@ class Registry(Mapping[str, E], Generic[E]):
             found = type(function).__name__
             raise InputError(f"The {self.section} {name} must be a function, not {found}.")
         try:
-            self._entries[name.lower()] = entry_of(function)
+            entry = entry_of(function)
         except InputError as error:
             raise InputError(f"The {self.section} {name} {error}.") from None
+        keywords = [p.name.lower() for p in parameters_of(function) if p.default is not p.empty]
+        for keyword in keywords:
+            key = f"{self.section}.{keyword}"
+            if keyword in entry.options and keywords.count(keyword) > 1:
+                raise InputError(f"Two keywords of {name} would both be {key}. Rename one.")
+            if keyword in RESERVED[self.section]:
+                log.warning(
+                    "%s is groklab's own key, so %s's keyword keeps its default.", key, name
+                )
+        self._entries[name.lower()] = entry
 
     def forget_plugins(self) -> None:
         self._entries = {name: entry for name, entry in self.items() if not entry.plugin}
@@ -75,19 +94,16 @@ def require_call(
         raise InputError(f"must accept the call f({call}): {error}") from None
 
 
-def options_of(parameters: Sequence[inspect.Parameter]) -> dict[str, Scalar]:
+def options_of(section: str, parameters: Sequence[inspect.Parameter]) -> dict[str, Scalar]:
     """The keywords whose default is a number, text, a boolean or None, under their keys' names."""
     return {
         parameter.name.lower(): parameter.default
         for parameter in parameters
         if type(parameter.default) in (bool, int, float, str, type(None))
         and parameter.kind is not parameter.POSITIONAL_ONLY
-        and parameter.name.lower() not in _RESERVED
+        and parameter.name.lower() not in RESERVED[section]
         and parameter.default not in (float("inf"), float("-inf"))  # JSON cannot hold them
     }
-
-
-_RESERVED = ("name", "kind", "plugin", "rule", "table", "data", "train_fraction", "init_scale")
 
 
 def keywords_for(function: Function, options: Mapping[str, Scalar]) -> dict[str, Scalar]:

@@ -1,5 +1,7 @@
 """The witness of a registered model or optimiser: a few steps on a few fixed rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from groklab.config.content import Content
@@ -12,17 +14,34 @@ from groklab.config.schema import (
     TaskConfig,
     TrainConfig,
 )
+from groklab.engine.backend import Backend
 from groklab.engine.choosing import open_backend
+from groklab.errors import InputError
 from groklab.optimisers.entry import RATES
-from groklab.plugins.witness import Witness, recorded
+from groklab.plugins.witness import Witness, difference, recorded
 from groklab.tasks.build import whole_data
 from groklab.tasks.dataset import Array, Data
 
 ROWS = 16
-STEPS = 5
+STEPS, STEPS_BEFORE_PAUSE = 5, 2
 PROJECTIONS = 8
 
 _FIXED = ("lr", "warmup", "schedule", "schedule_steps", "clip", "l1", *RATES)
+
+UNSEEDED = (
+    "starts from other weights each time, so its runs cannot be repeated, and edits to its helpers "
+    "go unnoticed. Draw from the global generators, which groklab seeds."
+)
+SELF_SEEDED = "starts from the same weights for every seed. If it sets a seed itself, remove that."
+UNSAVED = (
+    "It takes other steps after a pause, so it has state that groklab cannot save. Keep that in "
+    "buffers, in an optimiser's self.state, or in attributes that are tensors, numbers or lists"
+)
+
+
+class Observed(NamedTuple):
+    witness: Witness
+    caution: str | None
 
 
 def has_code(config: Config) -> bool:
@@ -50,15 +69,36 @@ def _projected(array: Array) -> Array:
     return np.array([flat @ random.uniform(-1, 1, flat.size) for _ in range(PROJECTIONS)])
 
 
-def witness_of(config: Config) -> Witness:
+def _first_weights(backend: Backend) -> Array:
+    start = backend.network(0)
+    return _projected(np.concatenate([start.weights[name].ravel() for name in start.trained]))
+
+
+@np.errstate(all="ignore")  # a run that diverges says so itself
+def witness_of(config: Config) -> Observed:
     whole = whole_data(config.task)
     rows = whole.train.take(random_state(Stream.WITNESS).permutation(len(whole.x_train))[:ROWS])
     few = Content.of(f"rows of {config.id}", Data(whole.signature, rows, rows))
-    backend = open_backend([config.changed(task=TaskConfig(data=few))], [None])
-    start = backend.network(0)
-    before = start.logits(rows.inputs)
-    backend.take_steps([0], STEPS)
-    after = backend.network(0).logits(rows.inputs)
-    weights = np.concatenate([start.weights[name].ravel() for name in start.trained])
-    parts = {"weights": weights, "outputs": before, "change": after - before}
-    return {name: recorded(_projected(array)) for name, array in parts.items()}
+    config = config.changed(task=TaskConfig(data=few))
+
+    def outputs(backend: Backend) -> Array:
+        return _projected(backend.network(0).logits(rows.inputs))
+
+    backend = open_backend([config], [None])
+    weights, before = _first_weights(backend), outputs(backend)
+    again, other = (
+        _first_weights(open_backend([config.changed(seed=seed)], [None])) for seed in (0, 1)
+    )
+    if not np.allclose(weights, again, equal_nan=True):
+        return Observed({}, UNSEEDED)
+
+    backend.take_steps([0], STEPS_BEFORE_PAUSE)
+    resumed = open_backend([config], [backend.export(0)])
+    for each in (backend, resumed):
+        each.take_steps([STEPS_BEFORE_PAUSE], STEPS - STEPS_BEFORE_PAUSE)
+    change, resumed_change = outputs(backend) - before, outputs(resumed) - before
+    if difference({"steps": recorded(change)}, {"steps": recorded(resumed_change)}):
+        raise InputError(UNSAVED)
+    parts = {"weights": weights, "outputs": before, "change": change}
+    witness = {name: recorded(array) for name, array in parts.items()}
+    return Observed(witness, SELF_SEEDED if weights.any() and (weights == other).all() else None)

@@ -47,6 +47,11 @@ def _check(config: Config) -> None:
         )
     if config.intervention.label_noise and signature.regression:
         raise InputError("intervention.label_noise changes classes, and these targets are numbers.")
+    if config.intervention.decay is not None and "weight_decay" not in config.optimizer.uses:
+        raise InputError(
+            f"intervention.decay needs an optimiser that takes weight_decay, and "
+            f"{config.optimizer.name} does not."
+        )
     if "schedule" in (rates := config.optimizer.resolved()) and (
         rates["warmup"] >= rates["schedule_steps"]
     ):

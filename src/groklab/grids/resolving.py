@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from groklab.config.entries import NAME_KEYS, Entry, Registry, Scalar
 from groklab.config.keys import (
@@ -96,6 +97,7 @@ def _option(key: str, value: Any, default: Scalar) -> Scalar:
     else:
         allowed = "a finite number, text, true or false"
         fits = is_number or value is None or isinstance(value, str | bool)
+        fits |= isinstance(default, str) and isinstance(value, float)  # the words nan and inf
     if value is None or (str(value).lower() == "none" and not isinstance(default, str)):
         return None
     if not fits and value != default:
@@ -120,12 +122,22 @@ def _fields(section: str, entry: Entry, given: Given) -> Given:
     return {**entry.defaults, **_checked(section, plain), "uses": uses, "own_keys": options}
 
 
+def _task_entry(given: Given) -> Entry:
+    """Only calling `def rows(n=13)` shows whether it gives a table, whose first argument is p."""
+    name, entry = _entry("task", given)
+    if entry.if_rows and not given.keys() & (entry.options.keys() - entry.if_rows.options.keys()):
+        with suppress(SourceError):
+            if not isinstance(made_by(name, entry.plugin, None, entry.options).value, Data):
+                entry = entry.if_rows
+    return cast(Entry, entry)
+
+
 def _task(given: Given) -> TaskConfig:
     sources = [name for name in ("rule", "table", "data") if given.get(name) is not None]
     if len(sources) > 1:
         both = " and ".join(f"task.{name}" for name in sources[:2])
         raise InputError(f"{both} both define the task. Give one of them.")
-    entry = Entry(keys=()) if sources else _entry("task", given)[1]
+    entry = Entry(keys=()) if sources else _task_entry(given)
     files = {
         k: v for k, v in given.items() if f"task.{k}" in FILE_KEYS and isinstance(v, str | Path)
     }

@@ -69,4 +69,6 @@ PLUGIN = ModelEntry(
 
 def plugin_model(function: Function) -> ModelEntry:
     require_call(function, ["shape"])
-    return replace(PLUGIN, options=options_of(parameters_of(function)[1:]), plugin=function)
+    return replace(
+        PLUGIN, options=options_of("model", parameters_of(function)[1:]), plugin=function
+    )

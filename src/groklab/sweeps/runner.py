@@ -98,6 +98,13 @@ class Runner(ExitStack):
                 "own source is the same. Training them again. The old ones are kept, such as %s.",
                 *(len(aside), aside[0]),
             )
+        witnessed_now = (run for run in stored.values() if now.get(run.id))
+        if unseen := sum("witness" not in run.provenance for run in witnessed_now):
+            log.warning(
+                "%d stored run(s) of a plug-in have no witness, so an edit to a helper or file "
+                "that it uses would go unnoticed. --force trains them again.",
+                unseen,
+            )
         outdated = sum(run.provenance["numerics"] < NUMERICS_VERSION for run in stored.values())
         if outdated:
             log.warning(

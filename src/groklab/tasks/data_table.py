@@ -75,7 +75,9 @@ def csv_arrays(path: Path) -> dict[str, Any]:
         raise InputError(f"It is not a table: {error}.") from None
 
     def is_numeric(cells: list[str]) -> bool:
-        return 2 * sum(_number(cell) is not None for cell in cells) >= len(cells) > 1
+        numbers = sum(_number(cell) is not None for cell in cells)
+        gaps = sum(cell.lower() in ("", *MISSING_MARKS) for cell in cells)
+        return numbers > 0 and 2 * (numbers + gaps) >= len(cells) > 1
 
     start = next((i for i, (_, cells) in enumerate(lines) if is_numeric(cells)), None)
     if start is None or len(lines) - start < 2:

@@ -12,6 +12,7 @@ from groklab.errors import InputError
 
 IGNORED = -100  # a target that is neither trained on nor scored, as in PyTorch
 MAX_CLASSES = 1_000_000
+MAX_NUMBER = np.finfo(np.float32).max
 
 Array = NDArray[Any]
 Targets = Literal["auto", "classes", "numbers"]
@@ -73,6 +74,8 @@ class Dataset:
         inputs, tokens = _as_inputs(_joined("x", [part.inputs for part in parts]))
         raw = _joined("y", [part.targets for part in parts])
         regression = _is_regression(raw, targets)
+        if regression and not (mask_train is None and mask_test is None):
+            raise InputError("A mask goes with classes, and these targets are regressed.")
         values, outputs = _as_numbers(raw) if regression else _as_classes(raw, classes)
         length = values.shape[1] if values.ndim > 1 and not regression else None
         self._signature = Signature(inputs.shape[1:], tokens, outputs, regression, length)
@@ -178,7 +181,7 @@ def _examples(x: Any, y: Any, mask: Any, suffix: str) -> Examples:
     if inputs.dtype.kind in "US":
         raise InputError(f"x{suffix} holds text, such as {str(inputs.flat[0])!r}, and not numbers.")
     for name, array in (("x", inputs), ("y", targets)):
-        if array.dtype.kind == "f" and len(bad := np.argwhere(~np.isfinite(array))):
+        if array.dtype.kind == "f" and len(bad := np.argwhere(~(np.abs(array) < MAX_NUMBER))):
             raise InputError(f"{name}{suffix} is {array[tuple(bad[0])]} in row {bad[0][0]}.")
     if mask is not None:
         kept = _array(f"mask{suffix}", mask)
@@ -187,6 +190,8 @@ def _examples(x: Any, y: Any, mask: Any, suffix: str) -> Examples:
                 f"mask{suffix} has shape {kept.shape}, and y{suffix} {targets.shape}. "
                 "A mask goes with integer targets, and both have the shape [rows, length]."
             )
+        if not np.isin(kept, (0, 1)).all():
+            raise InputError(f"mask{suffix} must hold only true and false, or 1 and 0.")
         targets = np.where(kept, targets.astype(np.int64), IGNORED)
     return Examples(inputs, targets[:, 0] if targets.shape[1:] == (1,) else targets)
 
@@ -227,14 +232,15 @@ def _as_numbers(targets: Array) -> tuple[Array, int]:
 
 def _as_classes(targets: Array, classes: int | None) -> tuple[Array, int]:
     """Tokens and stated classes keep their numbers. Others are numbered in ascending order."""
-    if targets.ndim == 1 and classes is None:
+    is_masked = targets.dtype.kind in "if" and bool((targets == IGNORED).any())
+    if targets.ndim == 1 and classes is None and not is_masked:
         distinct, targets = np.unique(targets, return_inverse=True)
         classes = len(distinct)
     elif targets.ndim > 2 or targets.dtype.kind in "US" or (targets % 1).any():
         raise InputError("These targets must be whole numbers of shape [rows] or [rows, length].")
     counted = (targets != IGNORED).reshape(len(targets), -1)
     if not counted.any(axis=1).all():
-        raise InputError(f"Every target of row {counted.any(axis=1).argmin()} is masked.")
+        raise InputError(f"Every target of row {counted.any(axis=1).argmin()} is masked, or -100.")
     used = targets[counted.reshape(targets.shape)]
     classes = int(used.max()) + 1 if classes is None else classes
     if used.min() < 0 or used.max() >= classes:

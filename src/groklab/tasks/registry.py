@@ -24,6 +24,7 @@ class TaskEntry(Entry):
     formula: str = ""
     make: Callable[[TaskConfig], Table | Data] | None = None  # a plug-in's data comes in its config
     size: Callable[[TaskConfig], Size] | None = None  # a table's, without building it
+    if_rows: "TaskEntry | None" = None  # how to call it instead, if it turns out to give a table
 
 
 def _family_entry(family: Family) -> TaskEntry:
@@ -59,5 +60,11 @@ def plugin_task(function: Function) -> TaskEntry:
         )
     )
     require_call(function, ["p"] * takes_p)
-    options = options_of(parameters[takes_p:])
-    return TaskEntry(keys=("p",) * takes_p, options=options, plugin=function)
+    with_p = TaskEntry(keys=("p",), options=options_of("task", parameters[1:]), plugin=function)
+    if takes_p:
+        return with_p
+    could_be_p = first and first.kind is not first.KEYWORD_ONLY and type(first.default) is int
+    options = options_of("task", parameters)
+    return TaskEntry(
+        keys=(), options=options, plugin=function, if_rows=with_p if could_be_p else None
+    )

@@ -13,10 +13,11 @@ from groklab.config.schema import Config
 from groklab.engine import schedule
 from groklab.engine.backend import Device, Network, NoDeviceError, Scores
 from groklab.engine.provenance import CPU, JAX_LIBRARIES, provenance
+from groklab.engine.torch_backend.attributes import attributes_of, restore_attributes
 from groklab.engine.torch_backend.learner import BLOCK_ROWS, Learner, seed_everything
 from groklab.engine.torch_backend.losses import LOSSES, margins
 from groklab.engine.torch_backend.state import packed, unpacked
-from groklab.engine.torch_backend.update import Update, plain_attributes, total_norm
+from groklab.engine.torch_backend.update import Update, total_norm
 from groklab.models.plugin import is_torch_module
 from groklab.models.registry import architecture_of
 from groklab.runs.checkpoint import Arrays
@@ -94,14 +95,14 @@ class TorchBackend:
                 "buffers": {
                     name: dict(m.named_buffers(recurse=False)) for name, m in self._parts()
                 },
-                "attributes": {name: plain_attributes(part) for name, part in self._parts()},
+                "attributes": {name: attributes_of(part) for name, part in self._parts()},
                 "update": self._update.state(),
             }
         )
 
     def _restore(self, state: dict[str, Any]) -> None:
         for name, part in self._parts():
-            vars(part).update(state["attributes"][name])
+            restore_attributes(part, state["attributes"][name])
             for key, tensor in state["buffers"][name].items():  # a state_dict leaves some out
                 setattr(part, key, tensor)
         self._learner.module.load_state_dict(state["module"])

@@ -1,6 +1,7 @@
 """Nested PyTorch state as named arrays and one JSON outline, so that nothing is pickled."""
 
 import json
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def is_plain(value: Any) -> bool:
     """Whether `packed` can hold it."""
     if type(value) is dict:
         return is_plain(list(value.items()))
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, deque):
         return all(map(is_plain, value))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
@@ -44,6 +45,8 @@ def packed(state: Any) -> Arrays:
             return {
                 "dict": [[outline(k, ""), outline(v, f"{path}/{k!r}")] for k, v in value.items()]
             }
+        if isinstance(value, deque):
+            return {"deque": [outline(list(value), path), value.maxlen]}
         if isinstance(value, list | tuple):
             items = [outline(item, f"{path}/{i}") for i, item in enumerate(value)]
             return {"list" if isinstance(value, list) else "tuple": items}
@@ -68,6 +71,8 @@ def unpacked(arrays: Arrays, device: torch.device) -> Any:
                 return arrays[path].copy()[()]
             case {"dict": items}:
                 return {filled(key): filled(value) for key, value in items}
+            case {"deque": [items, length]}:
+                return deque(filled(items), length)
             case {"list": items}:
                 return [filled(item) for item in items]
             case {"tuple": items}:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from groklab.config.schema import Config
+from groklab.engine.torch_backend.attributes import optimiser_state, restore_optimiser
 from groklab.engine.torch_backend.learner import Learner
-from groklab.engine.torch_backend.state import is_plain
 from groklab.optimisers.entry import RATES, roles_of
 from groklab.optimisers.rate import share_of_rate
 from groklab.optimisers.registry import optimiser_of
@@ -82,17 +82,12 @@ class Update:
             tensor.grad = None
 
     def state(self) -> dict[str, Any]:
-        return {
-            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
-            "attributes": [plain_attributes(optimiser) for optimiser in self._optimisers],
-            "slow": self._slow,
-        }
+        return {"optimisers": list(map(optimiser_state, self._optimisers)), "slow": self._slow}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._slow = state["slow"]
-        for number, optimiser in enumerate(self._optimisers):
-            optimiser.load_state_dict(state["optimisers"][number])
-            vars(optimiser).update(state["attributes"][number])
+        for optimiser, own in zip(self._optimisers, state["optimisers"], strict=True):
+            restore_optimiser(optimiser, own)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimiser in self._optimisers for group in optimiser.param_groups]
@@ -130,11 +125,3 @@ class Update:
                 slow = self._slow.get(name, gradient).lerp(gradient, 1 - changes.grokfast_alpha)
                 self._slow[name] = slow
                 gradient.add_(slow, alpha=changes.grokfast)
-
-
-def plain_attributes(owner: object) -> dict[str, Any]:
-    """Counters and tensors that an author keeps outside a state_dict. PyTorch's own have none."""
-    if type(owner).__module__.startswith(("torch.", "groklab.")):
-        return {}
-    inherited = (*vars(torch.nn.Module()), "state", "param_groups", "defaults")
-    return {k: v for k, v in vars(owner).items() if k not in inherited and is_plain(v)}

@@ -58,6 +58,7 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     ledger = folder.ledger()
     # A run that has gone missing is trained again, and the ledger shows if its trace differs.
     entered = {id for id in ledger.traces if stored.get(id)}
+    trained: set[str] = set()
 
     def enter(runs: Iterable[Run | None]) -> int:
         new = [run for run in runs if run and run.status != "crashed" and run.id not in entered]
@@ -68,7 +69,10 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
         return len(new)
 
     def observe(progress: Progress) -> None:
-        enter([progress.latest])
+        if progress.latest and progress.latest.id not in trained:
+            trained.add(progress.latest.id)
+            entered.discard(progress.latest.id)  # its plug-in changed, and the old run is set aside
+            enter([progress.latest])
         observer(progress)
 
     runs = train_missing(
