@@ -215,3 +215,8 @@ def test_a_jax_model_trains_on_the_targets_that_are_not_masked():
     assert end.trace["test_acc"][-1] == 1
     with pytest.raises(groklab.InputError, match="one answer a row"):
         config_of(*specs)
+
+
+def test_the_recorder_refuses_another_spelling_of_the_judged_loss_at_once():
+    with pytest.raises(groklab.InputError, match="got val_loss"):
+        groklab.Recorder({"train.gen_loss": 0.1}).log(0, train_loss=1, val_loss=1)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import groklab
+from groklab.engine import provenance
 from groklab.studies.evidence.ledger import Ledger
 from groklab.studies.hypotheses import statistics
 from groklab.studies.locks import chain
@@ -207,7 +208,7 @@ def test_half_a_line_from_a_crash_is_dropped():
 
 def test_a_locks_code_hash_covers_the_kernel(monkeypatch):
     package = shutil.copytree(Path(groklab.__file__).parent / "native", Path("package/native"))
-    monkeypatch.setattr(chain, "__file__", "package/studies/locks/chain.py")
+    monkeypatch.setattr(provenance, "__file__", "package/engine/provenance.py")
     before = chain.code_hash()
     next(package.glob("*.h")).write_text("")
     assert chain.code_hash() != before

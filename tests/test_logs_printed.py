@@ -41,6 +41,9 @@ LINES = {
     "commas alone": "step={s},train_acc={a},val_acc={b}",
     "semicolons": "iter = {s}; train acc = {a}; test acc = {b};",
     "full stops": "Step {s}. Train acc: {a}. Test acc: {b}.",
+    "underscores": "step {s:_} train_acc {a} test_acc {b}",
+    "from and to": "step {s} train_acc 0.5 -> {a:.3f} val_acc 0.5 -> {b:.3f}",
+    "meters": "Epoch {s} Train Acc@1 50.0 ({A:.1f}) Test Acc@1 50.0 ({B:5.1f})",
     "thousands": "Step {s:>6,} | train acc {A:.1f}% | test acc {B:.1f} %",
     "leading zeros": "Epoch {s:05d}: Train Acc. = {a:.2e}, Val. Acc. = {b:.2e}",
     "unmarked percent": "it {s} | tr_acc {A:.2f} | te_acc {B:.2f} | 12.5 it/s",
@@ -329,3 +332,8 @@ def test_pairs_read_back_in_any_order_and_punctuation(names, values, link, gap, 
 def test_any_words_are_read_or_refused_in_one_line(words):
     result = read("".join(words) + "\n" + printed(PLAIN))
     assert result.code == 0 or refusal(result)
+
+
+def test_logarithms_are_not_taken_for_losses():
+    text = "step,log_train_loss,log_val_loss\n0,1,1\n10,-2,0.5\n20,-3,-0.5\n"
+    assert "as a logarithm" in imported(text, "train.gen_loss=0.2").err

@@ -93,6 +93,8 @@ def test_an_mlflow_run_that_was_resumed_cut_short_or_damaged(caplog):
     metric.write_text(metric.read_text() + "1700000000099 0.")
     assert milestones(cli("import", "run", "--json")) == ONE
     assert "cut short" in caplog.text
+    Path("run/meta.yaml").write_text("lifecycle_stage: deleted\n")
+    assert (cli("import", "run").code, "marked as deleted" in caplog.text) == (0, True)
     metric.write_text("oops\n" + metric.read_text())
     assert "val_acc" in refusal(cli("import", "run"))
 
@@ -199,7 +201,7 @@ ONLY_LOSSES = {
 @pytest.mark.parametrize("name", ONLY_LOSSES)
 def test_a_log_of_losses_is_read_and_needs_thresholds(name):
     Path(name).write_text(ONLY_LOSSES[name])
-    (run,) = read_log(Path(name), Flags()).runs
+    (run,), _ = read_log(Path(name), Flags())
     assert list(run.trace) == list(LOSSES)
     assert pd.DataFrame(run.trace).to_numpy() == pytest.approx(LOSSES.to_numpy())
     assert "train.gen_loss" in refusal(cli("import", name))
@@ -208,7 +210,7 @@ def test_a_log_of_losses_is_read_and_needs_thresholds(name):
 def test_losses_are_chosen_by_flags_and_several_runs_stay_apart():
     odd = LOSSES.set_axis(["step", "fit", "risk"], axis=1).assign(train_acc=1)
     flags = Flags(columns={"train_loss": "fit", "test_loss": "risk", "test_acc": "none"})
-    runs = read_log(pd.concat([odd, odd * [1, 2, 2, 1]]), flags).runs
+    runs, _ = read_log(pd.concat([odd, odd * [1, 2, 2, 1]]), flags)
     assert [run.trace["test_loss"][0] for run in runs] == [2.99, 5.98]
     assert "--test-acc none" in refusal(imported(csv(LOSSES.assign(train_acc=TRAIN))))
 
@@ -247,7 +249,7 @@ def test_a_run_from_chance_is_new_and_one_that_takes_up_its_curve_is_resumed(
     start = start + 1 if start < 1 or not is_new else t_mem + start
     second = run(range(start, start + length) if is_new else range(start, 22), start * is_new)
     second["test_acc"] *= 0.99
-    runs = read_log(pd.concat([run(range(20), 0), second]), Flags()).runs
+    runs, _ = read_log(pd.concat([run(range(20), 0), second]), Flags())
     assert [len(run.curves) for run in runs] == ([20, length] if is_new else [22])
 
 

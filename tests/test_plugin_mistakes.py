@@ -10,6 +10,7 @@ import pytest
 import groklab
 from groklab.engine.loop import advance
 from groklab.engine.witness import SELF_SEEDED, UNSEEDED, witness_config, witness_of
+from groklab.plugins.witness import difference
 from groklab.tasks.build import split_data
 from tests.helpers import cli, config_of
 
@@ -48,6 +49,13 @@ class Hidden(torch.optim.SGD):
         super().step()
 
 
+def in_pieces(config):
+    piece = advance(config, None, 0)
+    while not piece.finished:
+        piece = advance(config, piece, 0)
+    return piece
+
+
 def observed(*keys):
     return witness_of(witness_config(config_of(*SHORT, *keys)))
 
@@ -56,11 +64,50 @@ def test_an_inner_optimiser_a_deque_and_generators_resume_exactly():
     groklab.register_model("plain", plain)
     groklab.register_optimizer("wrapper", Wrapper)
     config = config_of(*SHORT, "model.kind=plain", "optimizer.name=wrapper", "optimizer.warmup=9")
-    piece = advance(config, None, 0)
-    while not piece.finished:
-        piece = advance(config, piece, 0)
-    assert piece.trace == advance(config).trace
+    assert in_pieces(config).trace == advance(config).trace
     assert observed("model.kind=plain", "optimizer.name=wrapper").caution is None
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_scheduler_resumes_if_it_can_be_found_and_is_refused_if_not(is_kept):
+    def scheduled(params, lr):
+        optimiser = torch.optim.AdamW(params, lr)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimiser, 4)
+        optimiser.register_step_post_hook(lambda *_: scheduler.step())
+        optimiser.scheduler = scheduler if is_kept else None
+        return optimiser
+
+    groklab.register_model("plain", plain)
+    groklab.register_optimizer("scheduled", scheduled)
+    config = config_of(*SHORT, "model.kind=plain", "optimizer.name=scheduled")
+    if is_kept:
+        assert in_pieces(config).trace == advance(config).trace
+    else:
+        with pytest.raises(groklab.InputError, match="scheduler cannot be saved"):
+            advance(config, None, 0)
+
+
+def test_a_layer_that_is_frozen_on_the_way_stays_frozen():
+    class Freezing(torch.nn.Sequential):
+        calls = 0
+
+        def forward(self, tokens):
+            self.calls += self.training
+            if self.calls == 5:
+                self[0].requires_grad_(False)
+            return super().forward(tokens)
+
+    groklab.register_model("freezing", lambda shape: Freezing(*plain(shape)))
+    config = config_of(*SHORT, "model.kind=freezing")
+    assert in_pieces(config).trace == advance(config).trace
+
+
+def test_the_witness_sees_an_edit_to_beta2_on_the_same_machine():
+    found = []
+    for beta2 in (0.98, 0.98, 0.999):
+        groklab.register_optimizer("own", lambda lr, b=(beta2,): optax.adam(lr, b2=b[0]))
+        found.append(observed("optimizer.name=own", "model.width=8").witness)
+    assert [difference(found[0], other) for other in found[1:]] == [None, "change"]
 
 
 def test_state_that_cannot_be_saved_is_refused():

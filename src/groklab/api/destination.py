@@ -17,7 +17,7 @@ from groklab.studies.evidence.importing import enter, place_of
 from groklab.studies.protocol.folder import PROTOCOL, Folder
 
 if TYPE_CHECKING:
-    from groklab.logs.reading import Log
+    from groklab.logs.reading import LoggedRun
 
 Place = Store | Study | str | Path
 
@@ -37,16 +37,16 @@ class Destination:
         given = labels | self.settings
         return place_of(self.study, given) if self.study else ImportedConfig.of(given, self.preset)
 
-    def configs(self, found: "Log") -> list[ImportedConfig]:
+    def configs(self, found: list["LoggedRun"], notes: list[str]) -> list[ImportedConfig]:
         """One per run. Keys that were given beat what the log states, which beats a preset."""
-        own = [logged.stated | logged.settings for logged in found.runs]
+        own = [logged.stated | logged.settings for logged in found]
         for key, value in self.settings.items():
             if len({settings[key] for settings in own if key in settings}) > 1:
                 raise InputError(
                     f"The log's runs differ in {key}, so {key}={value} cannot hold for all. "
                     "Leave it out."
                 )
-        return [self._reconciled(run.settings, run.stated, found.notes) for run in found.runs]
+        return [self._reconciled(run.settings, run.stated, notes) for run in found]
 
     def _reconciled(self, labels: Settings, stated: Settings, notes: list[str]) -> ImportedConfig:
         attached, taken = self.config(labels).settings, {}

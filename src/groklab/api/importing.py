@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from groklab.logs.columns import Flags
-    from groklab.logs.reading import Log
+    from groklab.logs.reading import LoggedRun
 
 log = logging.getLogger(__name__)
 
@@ -66,19 +66,21 @@ def import_logs(
             source = f"{file.parent.name}/{file.name}" if file.parent.name else file.name
         else:
             raise InputError(f"A log must be a path or a DataFrame, not {type(file).__name__}.")
-        found = _read(file, shown, flags)
-        configs = target.configs(found)
-        for logged, config in zip(found.runs, configs, strict=True):
+        found, notes = _read(file, shown, flags)
+        configs = target.configs(found, notes)
+        for logged, config in zip(found, configs, strict=True):
             if "test_acc" not in logged.curves and config.settings.get("train.gen_loss") is None:
                 raise InputError(f"{shown}: {LOSSES_ONLY}")
             made = imported_run(config, logged.trace, logged.time_unit, source)
-            made.provenance["notes"] = found.notes
+            made.provenance["notes"] = notes
             arrivals.append((config, made))
-        log.warning("%s", "\n  ".join([f"{shown}:", *found.notes]))
+        log.warning("%s", "\n  ".join([f"{shown}:", *notes]))
     return Runs(target.save(arrivals))
 
 
-def _read(source: "Path | DataFrame", shown: str, flags: "Flags") -> "Log":
+def _read(
+    source: "Path | DataFrame", shown: str, flags: "Flags"
+) -> tuple[list["LoggedRun"], list[str]]:
     from groklab.logs.reading import read_log
 
     try:

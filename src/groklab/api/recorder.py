@@ -49,7 +49,7 @@ class Recorder:
         for name in numbers.keys() & {"train_acc", "test_acc"}:
             if not (0 <= numbers[name] <= 1 or math.isnan(numbers[name])):
                 raise InputError(f"{name}={numbers[name]:g} must be a fraction from 0 to 1.")
-        _refuse_other_spellings(self._names | values.keys())
+        _refuse_other_spellings(self._names | values.keys(), self._judged.removeprefix("test_"))
         self._names |= values.keys()
         if not numbers:
             return
@@ -100,13 +100,13 @@ def _number(name: str, value: Any) -> float:
         raise InputError(f"{name} must be a single number, not {reprlib.repr(value)}.") from None
 
 
-def _refuse_other_spellings(names: set[str]) -> None:
+def _refuse_other_spellings(names: set[str], metric: str) -> None:
     """No milestone is read from val_acc, and a loop should not learn that only at its end."""
     for name in sorted(names):
         parsed = parse_name(name)
-        ours = f"{parsed.split}_acc" if parsed.split else "test_acc"
-        if parsed.metric == "acc" and not (parsed.rest or parsed.derived or ours in names):
+        ours = f"{parsed.split or ('test' if metric == 'acc' else 'train')}_{metric}"
+        if parsed.metric == metric and not (parsed.rest or parsed.derived or ours in names):
             raise InputError(
-                f"The recorder reads milestones from train_acc and test_acc, and got {name}. "
+                f"The recorder reads milestones from train_{metric} and test_{metric}, and got {name}. "
                 f"Rename it, or log {ours} beside it."
             )

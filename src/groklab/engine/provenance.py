@@ -1,9 +1,13 @@
 """What trained a run."""
 
+import hashlib
 import platform
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
+
+from groklab.files import digest
 
 NUMERICS_VERSION = 1
 """Raised only by a fix that changes what is trained. Reusing a run from before it warns."""
@@ -29,3 +33,13 @@ def provenance(
 
 def jax_provenance(kernel: str | None, device: str = CPU) -> dict[str, Any]:
     return provenance("native" if kernel else "jax", kernel, device, JAX_LIBRARIES)
+
+
+def code_hash() -> str:
+    package = Path(__file__).parents[1]
+    sources = {
+        path.relative_to(package).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for pattern in ("*.py", "*.h", "*.cc")
+        for path in package.rglob(pattern)
+    }
+    return digest(sources)

@@ -1,5 +1,6 @@
 """The witness of a registered model or optimiser: a few steps on a few fixed rows."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from groklab.config.schema import (
 )
 from groklab.engine.backend import Backend
 from groklab.engine.choosing import open_backend
+from groklab.engine.provenance import code_hash
 from groklab.errors import InputError
+from groklab.files import digest
 from groklab.optimisers.entry import RATES
-from groklab.plugins.witness import Witness, difference, recorded
+from groklab.plugins.witness import SETUP, Witness, difference, recorded
 from groklab.tasks.build import whole_data
 from groklab.tasks.dataset import Array, Data
 
@@ -101,4 +104,6 @@ def witness_of(config: Config) -> Observed:
         raise InputError(UNSAVED)
     parts = {"weights": weights, "outputs": before, "change": change}
     witness = {name: recorded(array) for name, array in parts.items()}
+    setup = backend.provenance, code_hash(), os.environ.get("OMP_NUM_THREADS"), witness["outputs"]
+    witness[SETUP] = [int(digest(setup)[:12], 16)]
     return Observed(witness, SELF_SEEDED if weights.any() and (weights == other).all() else None)

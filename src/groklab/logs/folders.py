@@ -79,5 +79,7 @@ def read_mlflow(files: Sequence[Path], notes: list[str]) -> pd.DataFrame:
     for run, parts in runs.items():
         rows = pd.concat(parts).astype({"time": float}).sort_values("time", kind="stable")
         params = {f.name: f.read_text("utf-8").strip() for f in run.glob("params/*") if f.is_file()}
+        if any("lifecycle_stage: deleted" in f.read_text("utf-8") for f in run.glob("meta.yaml")):
+            notes.append(f"The run {run.name} is marked as deleted, and is read all the same.")
         tables[run.name] = rows.drop(columns="time"), params
     return stacked_runs(tables, RUN_LABEL)

@@ -12,9 +12,10 @@ _NOISE = re.compile(
     r"\x1b\[[\d;?]*[A-Za-z]|[\b\"'{}]|\b(INFO|DEBUG|WARNING)\b"  # colours, quotes and levels
     r"|\b\d{4}[-/]\d\d[-/]\d\d|(?<![\d.])\d+:\d\d(:\d\d([.,]\d+)?|(?=[<\]]))"  # dates and times
     r"|(?<![\d.])\d+%\|[^|]*\||\((%|percent)\)|\b(\w+\.)?(tensor|[Aa]rray|float\d\d)\("
+    r"|\d+\.\d+%? ?(->|→)(?= ?\d+\.)|(?<=@\d) +[\d.]+ \((?= *[\d.]+\))"  # an old or a batch's value
     r"|->|→|(?i:(?<=\bepoch)|(?<=\bstep))_?(?=\d)|Dropout\(p=[\d.]+"  # that p is no modulus
 )
-_NUMBER = r"[-+]?(?:\d+(?:,\d+)*\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_NUMBER = r"[-+]?(?:\d+(?:[,_]\d{3}|,\d+)*\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _VALUE = re.compile(
     rf"(?i)(?<![\w.@])(?<![a-z]-)(?<!top )(?P<value>{_NUMBER}|nan\b|inf\b)(?P<unit> ?%|[a-z]*)"
     rf"(?: ?(?:/|of) *(?P<second>{_NUMBER})(?P<sign>%?))?"
@@ -53,7 +54,7 @@ def _values(line: str) -> Iterator[tuple[str, str, str]]:
     for found in _VALUE.finditer(line):
         lead, (value, unit, second, sign) = line[end : found.start()], found.groups()
         name, is_first, end = _name_at_end(lead), not end, found.end()
-        value = (value.replace(",", "") if "." in value else value) + "%" * ("%" in unit)
+        value = re.sub("[,_]" if "." in value else "_", "", value) + "%" * ("%" in unit)
         counts = not unit and value.replace(",", "").isdigit()
         if unit.lower() == "k" and is_axis(name):
             value = f"{float(value.replace(',', '')) * 1000:.0f}"

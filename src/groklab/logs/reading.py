@@ -51,12 +51,6 @@ class LoggedRun:
         return {key: array("d", column.tobytes()) for key, column in columns} | {"step": steps}
 
 
-@dataclass
-class Log:
-    runs: list[LoggedRun]
-    notes: list[str]
-
-
 def _measurements(column: pd.Series, notes: list[str]) -> np.ndarray:
     if ((values := to_numbers(column)) == NOT_MEASURED).any():
         notes.append(f"Read {NOT_MEASURED} in {column.name!r} as not measured.")
@@ -98,6 +92,8 @@ def _timed(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Timed:
     curves = pd.DataFrame({key: _measurements(frame[name], notes) for key, name in names.items()})
     read_percent_signs(curves, frame, names)
     test, measured = names[judged(names)[-1]], curves[judged(names)].notna().any(axis=1).to_numpy()
+    if "test_acc" not in names and (curves["test_loss"] < 0).any():
+        raise InputError(f"{test!r} is negative, as a logarithm would be. Save the loss itself")
     if not flags.run:  # before the axis, which such a table may lack
         row_labels.refuse_results(frame, tested(curves))
     axis = choose_axis(frame, measured, flags) if measured.any() else None
@@ -125,8 +121,7 @@ def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[Lo
     stated, axis = stated_by_rows(frame, curves.index), names["step"]
     frame = frame.loc[curves.index]
     # A setting may be named like a norm, as l2 is.
-    spare = [n for n in frame.columns if parse_name(n).metric in (None, "norm")]
-    spare = [name for name in spare if name not in names.values()]
+    spare = [n for n in frame if parse_name(n).metric in (None, "norm") and n not in names.values()]
     given = [name for name in (flags.run or "").split(",") if name and name.lower() != "none"]
     keys = [named(frame, name, "--run") for name in given]
     keys = keys if flags.run else row_labels.run_columns(frame[spare], curves, timed=bool(axis))
@@ -148,7 +143,7 @@ def _runs_in(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> Iterator[Lo
             yield LoggedRun(numbered, merged, unit, stated(rows))
 
 
-def read_log(source: Path | pd.DataFrame, flags: Flags) -> Log:
+def read_log(source: Path | pd.DataFrame, flags: Flags) -> tuple[list[LoggedRun], list[str]]:
     runs, notes = list[LoggedRun](), list[str]()
     frame = read_frame(source, notes) if isinstance(source, Path) else flat_frame(source)
     if (frame := widened(frame, flags.columns.values(), notes)).empty:
@@ -165,4 +160,4 @@ def read_log(source: Path | pd.DataFrame, flags: Flags) -> Log:
         told = dict.fromkeys(name for run in runs for name in run.labels)
         by = ", ".join("their order, as seeds from 0" if n == RUN_NUMBER else repr(n) for n in told)
         notes.append(f"Found {len(runs)} runs, told apart by {by}.")
-    return Log(runs, list(dict.fromkeys(notes)))
+    return runs, list(dict.fromkeys(notes))

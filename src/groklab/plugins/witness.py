@@ -10,6 +10,9 @@ Witness = dict[str, list[float | None]]
 TOLERANCE = 1e-4  # another CPU or library version rounds differently
 # What steps changed is a difference, and Adam amplifies the rounding of a tiny gradient.
 TOLERANCES = {"change": 1e-2}
+# This part names all that decides the rounding. Where it is equal, the others must be too, which
+# shows even an edit to beta2.
+SETUP, EXACT = "setup", 1e-6
 
 
 def recorded(values: ArrayLike) -> list[float | None]:
@@ -30,5 +33,9 @@ def difference(
     """The first part in which they differ. What was stored without a witness cannot differ."""
     if not (then and now):
         return None
-    parts = (n for n in now if not _agree(then.get(n, ()), now[n], TOLERANCES.get(n, TOLERANCE)))
-    return next(parts, None)
+    is_exact = SETUP in now and then.get(SETUP) == now[SETUP]
+    for name in (name for name in now if name != SETUP):
+        tolerance = EXACT if is_exact else TOLERANCES.get(name, TOLERANCE)
+        if not _agree(then.get(name, ()), now[name], tolerance):
+            return name
+    return None

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from groklab.engine.provenance import code_hash
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import RecordedConfig
 from groklab.studies.documents import Document, differences, read_document
@@ -13,7 +14,7 @@ from groklab.studies.held_out.answers import HeldOut
 from groklab.studies.held_out.drawing import check_draw
 from groklab.studies.hypotheses.statistics import Custom
 from groklab.studies.hypotheses.verdicts import NO_PILOTS, judge
-from groklab.studies.locks.chain import code_hash, commitments, protocol_lock
+from groklab.studies.locks.chain import commitments, protocol_lock
 from groklab.studies.locks.timestamps import (
     can_read_tokens,
     require_extra,

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from groklab.engine.torch_backend.state import is_plain
+from groklab.errors import InputError
 
 _INHERITED = (*vars(torch.nn.Module()), "state", "param_groups", "defaults")
 
@@ -22,6 +24,11 @@ class _Holder(NamedTuple):
 
 def optimiser_state(optimiser: torch.optim.Optimizer) -> dict[str, Any]:
     """A wrapper that never called Optimizer.__init__ has no state_dict of its own."""
+    is_scheduled = "initial_lr" in optimiser.param_groups[0]
+    if is_scheduled and not any(map(_holder_of, vars(optimiser).values())):
+        raise InputError(
+            "Its scheduler cannot be saved. Use optimizer.schedule, or keep it as an attribute"
+        )
     has_own = "state" in vars(optimiser) and "_optimizer_state_dict_pre_hooks" in vars(optimiser)
     return {"own": optimiser.state_dict() if has_own else None, "more": attributes_of(optimiser)}
 
@@ -39,6 +46,7 @@ def restore_optimiser(optimiser: torch.optim.Optimizer, state: dict[str, Any]) -
 
 _HOLDERS = (
     _Holder(torch.optim.Optimizer, optimiser_state, restore_optimiser),
+    _Holder(LRScheduler, lambda s: s.state_dict(), lambda s, state: s.load_state_dict(state)),
     _Holder(torch.Generator, torch.Generator.get_state, torch.Generator.set_state),
     _Holder(random.Random, random.Random.getstate, random.Random.setstate),
     _Holder(np.random.RandomState, lambda r: r.get_state(), lambda r, state: r.set_state(state)),
@@ -55,13 +63,13 @@ def _holder_of(value: object) -> _Holder | None:
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """PyTorch's own classes have none."""
-    if type(owner).__module__.startswith(("torch.", "groklab.")):
-        return {}
+    """PyTorch's own classes keep no plain state there, but may be given a helper."""
+    is_own = not type(owner).__module__.startswith(("torch.", "groklab."))
     return {
         name: holder.get(value) if holder else value
         for name, value in vars(owner).items()
-        if name not in _INHERITED and ((holder := _holder_of(value)) or is_plain(value))
+        if name not in _INHERITED
+        and ((holder := _holder_of(value)) or (is_own and is_plain(value)))
     }
 
 

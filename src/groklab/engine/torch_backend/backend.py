@@ -96,6 +96,7 @@ class TorchBackend:
                     name: dict(m.named_buffers(recurse=False)) for name, m in self._parts()
                 },
                 "attributes": {name: attributes_of(part) for name, part in self._parts()},
+                "frozen": [n for n, t in module.named_parameters() if not t.requires_grad],
                 "update": self._update.state(),
             }
         )
@@ -106,6 +107,8 @@ class TorchBackend:
             for key, tensor in state["buffers"][name].items():  # a state_dict leaves some out
                 setattr(part, key, tensor)
         self._learner.module.load_state_dict(state["module"])
+        for name, tensor in self._learner.module.named_parameters():
+            tensor.requires_grad_(name not in state["frozen"])
         self._update.restore(state["update"])
 
     def _parts(self) -> list[tuple[str, torch.nn.Module]]:

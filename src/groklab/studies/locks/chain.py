@@ -1,13 +1,12 @@
 """A lock is a hashed copy of a commitment, made while its runs do not exist."""
 
-import hashlib
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
+from groklab.engine.provenance import code_hash
 from groklab.errors import GroklabError, InputError
-from groklab.files import digest
 from groklab.studies.documents import Document, differences, hashed, read_document, write_document
 from groklab.studies.held_out.sampling import generator_fingerprint
 from groklab.studies.held_out.targets import check_prediction_plan
@@ -17,16 +16,6 @@ from groklab.studies.locks.rehearsal import rehearse
 from groklab.studies.locks.witnesses import plugin_witnesses, statistic_witnesses
 from groklab.studies.protocol.folder import Folder
 from groklab.studies.protocol.schema import Protocol
-
-
-def code_hash() -> str:
-    package = Path(__file__).parents[2]
-    sources = {
-        path.relative_to(package).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
-        for pattern in ("*.py", "*.h", "*.cc")
-        for path in package.rglob(pattern)
-    }
-    return digest(sources)
 
 
 def custom_statistics(protocol: Protocol) -> list[Custom]:
