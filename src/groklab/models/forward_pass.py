@@ -1,6 +1,6 @@
 """One pass through a model. An entry computes with this, and so need not import JAX."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,15 @@ from jax import Array
 
 from groklab.models.architecture import Architecture
 from groklab.models.fold import Fold, position_index
-from groklab.models.layers import ACTIVATIONS, Weights, bias_of, dense, product
+from groklab.models.layers import ACTIVATIONS, Weights, bias_of, product
+
+
+class Kernel(Protocol):
+    """Faster forms of the plain functions that have the same names."""
+
+    def fold_outputs(self, fold: Fold, index: Array, activation: str) -> Array: ...
+
+    def product(self, x: Array, matrix: Array) -> Array: ...
 
 
 class Pass:
@@ -19,10 +27,9 @@ class Pass:
         model: Architecture,
         weights: Weights,
         dropout_key: Array | None = None,
-        apply_fold: Callable[[Fold, Array, str], Array] | None = None,
+        kernel: Kernel | None = None,
     ) -> None:
-        """With `apply_fold`, a model that folds in part hands that part to the kernel."""
-        self.model, self.apply_fold, self._key = model, apply_fold, dropout_key
+        self.model, self.kernel, self._key = model, kernel, dropout_key
         self.dtype = next(iter(weights.values())).dtype
         fixed = model.entry.constants(model)
         self.weights = weights | {name: jnp.asarray(a, self.dtype) for name, a in fixed.items()}
@@ -31,11 +38,11 @@ class Pass:
         return self.model.entry.logits(self, inputs)
 
     def product(self, x: Array, matrix: Array) -> Array:
-        found: Array = product(x, matrix)
+        found: Array = (self.kernel.product if self.kernel else product)(x, matrix)
         return found
 
     def dense(self, name: str, x: Array) -> Array:
-        return dense(self.weights, name, x)
+        return self.product(x, self.weights[f"{name}.weight"]) + self.bias(name)
 
     def bias(self, name: str) -> Array:
         return bias_of(self.weights, name)

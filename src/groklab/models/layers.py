@@ -41,10 +41,6 @@ def bias_of(weights: Weights, name: str) -> Array:
     return weights.get(f"{name}.bias", jnp.zeros(matrix.shape[1], matrix.dtype))
 
 
-def dense(weights: Weights, name: str, x: Array) -> Array:
-    return product(x, weights[f"{name}.weight"]) + bias_of(weights, name)
-
-
 def inverse_deviation(x: Array) -> Array:
     variance = jnp.square(x - x.mean(axis=-1, keepdims=True)).mean(axis=-1, keepdims=True)
     return jax.lax.rsqrt(variance + 1e-5)

@@ -3,4 +3,4 @@
 import jax
 import jax.experimental
 
-enable_x64 = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
+enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -51,14 +51,13 @@ def call_kernel(
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 3))
-def native_outputs(kernel: str, fold: Fold, index: Array, activation: str) -> Array:
-    """fold.fold_outputs, for a fold that is one layer of a larger model."""
+def _outputs(kernel: str, fold: Fold, index: Array, activation: str) -> Array:
     shape, code = (len(index), len(fold.out_bias)), _ACTIVATIONS.index(activation)
     return _call(kernel, "fold", (*fold, index), [shape], activation=code)[0]
 
 
 def _forward(kernel: str, fold: Fold, index: Array, activation: str) -> tuple[Array, Any]:
-    return native_outputs(kernel, fold, index, activation), (fold, index)
+    return _outputs(kernel, fold, index, activation), (fold, index)
 
 
 def _backward(kernel: str, activation: str, saved: Any, d_outputs: Array) -> tuple[Fold, None]:
@@ -67,7 +66,7 @@ def _backward(kernel: str, activation: str, saved: Any, d_outputs: Array) -> tup
     return Fold(*_call(kernel, "fold", (*fold, index, d_outputs), shapes, activation=code)), None
 
 
-native_outputs.defvjp(_forward, _backward)
+_outputs.defvjp(_forward, _backward)
 
 
 def _multiply(
@@ -94,9 +93,17 @@ def _product_gradients(kernel: str, saved: tuple[Array, Array], d_out: Array) ->
 _matrix_product.defvjp(lambda kernel, a, b: (_multiply(kernel, a, b), (a, b)), _product_gradients)
 
 
-def native_product(kernel: str, x: Array, matrix: Array) -> Array:
-    """layers.product. Unlike XLA's, it copies no transpose and can use several threads."""
-    if matrix.ndim > 2:
-        return _matrix_product(kernel, x, matrix)
-    flat = _matrix_product(kernel, x.reshape(-1, x.shape[-1]), matrix)
-    return flat.reshape(*x.shape[:-1], -1)
+class NativeKernel(NamedTuple):
+    """One build's differentiable functions, for a forward pass."""
+
+    name: str
+
+    def fold_outputs(self, fold: Fold, index: Array, activation: str) -> Array:
+        return _outputs(self.name, fold, index, activation)
+
+    def product(self, x: Array, matrix: Array) -> Array:
+        """Unlike XLA's, it copies no transpose and can use several threads."""
+        if matrix.ndim > 2:
+            return _matrix_product(self.name, x, matrix)
+        flat = _matrix_product(self.name, x.reshape(-1, x.shape[-1]), matrix)
+        return flat.reshape(*x.shape[:-1], -1)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -13,7 +12,7 @@ from jax import Array
 
 from groklab.config.schema import Config
 from groklab.engine.jax_backend.losses import LOSSES, margins
-from groklab.engine.jax_backend.native import call_kernel, native_outputs
+from groklab.engine.jax_backend.native import NativeKernel, call_kernel
 from groklab.models.architecture import Architecture
 from groklab.models.fold import Fold, fold_outputs
 from groklab.models.forward_pass import Pass
@@ -77,9 +76,13 @@ class Objective:
         totals, gradient = _sum_over_blocks(differentiate, rows)
         return Score(*totals), gradient
 
+    def _pass(self, weights: Weights, dropout_key: Array | None = None) -> Pass:
+        kernel = NativeKernel(self.kernel) if self.kernel else None
+        return Pass(self.model, weights, dropout_key, kernel)
+
     def _fold(self, weights: Weights, rows: Rows) -> tuple[Fold, Array]:
         assert self.model.entry.fold
-        return self.model.entry.fold(Pass(self.model, weights), rows.operands)
+        return self.model.entry.fold(self._pass(weights), rows.operands)
 
     def _native(self, fold: Fold, index: Array, rows: Rows, *, differentiate: bool) -> list[Array]:
         assert self.kernel
@@ -96,8 +99,7 @@ class Objective:
         if self.model.folds:
             outputs = fold_outputs(*self._fold(weights, rows), self.model.activation)
         else:
-            apply = partial(native_outputs, self.kernel) if self.kernel else None
-            outputs = Pass(self.model, weights, key, apply).logits(rows.operands)
+            outputs = self._pass(weights, key).logits(rows.operands)
         outputs = outputs.reshape(-1, outputs.shape[-1])  # a row per target
         if self.model.signature.regression:
             losses = LOSSES[self.loss](outputs, rows.labels)

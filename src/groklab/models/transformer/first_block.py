@@ -5,22 +5,19 @@ Its projections and attention scores are therefore tables, and the stream after 
 weighted sum of table rows. LayerNorm then only rescales that sum, which goes into the weights.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from groklab.models.architecture import Architecture
 from groklab.models.fold import Fold, position_index
-from groklab.models.layers import Weights, bias_of, dense, inverse_deviation, layer_norm, product
-
-ApplyFold = Callable[[Fold, Array, str], Array]
+from groklab.models.forward_pass import Kernel, Pass
+from groklab.models.layers import inverse_deviation, layer_norm
 
 
 class FirstBlock:
-    def __init__(self, model: Architecture, weights: Weights, apply: ApplyFold) -> None:
-        self.model, self.weights, self.apply = model, weights, apply
+    def __init__(self, net: Pass, kernel: Kernel) -> None:
+        model, weights = net.model, net.weights
+        self.net, self.model, self.weights, self.apply = net, model, weights, kernel.fold_outputs
         embed, position = weights["embed"], weights["position"]
         operands = (embed[:-1] + position[:-1, None]).reshape(-1, model.d_model)
         inputs = jnp.concatenate([operands, embed[-1:] + position[-1:]])
@@ -59,9 +56,9 @@ class FirstBlock:
         coef = jnp.pad(attention, ((0, 1), (0, 0)), constant_values=1).T  # the residual's term
 
         stream, up = self._table_into(None), weights["block0.up.weight"]
-        down, down_bias = weights["block0.down.weight"], bias_of(weights, "block0.down")
+        down, down_bias = weights["block0.down.weight"], self.net.bias("block0.down")
         if model.norm == "none":
-            bias = bias_of(weights, "block0.up")
+            bias = self.net.bias("block0.up")
             block = Fold(self._table_into(up), bias, down, stream, down_bias, coef)
             return self.apply(block, index, model.activation)
 
@@ -70,7 +67,7 @@ class FirstBlock:
         up = weights[f"{norm}.gain"][:, None] * up
         mlp = Fold(
             table=self._table_into(up - up.mean(axis=0)),  # the same as centring the stream
-            bias=dense(weights, "block0.up", weights[f"{norm}.offset"]),
+            bias=self.net.dense("block0.up", weights[f"{norm}.offset"]),
             readout=down,
             skip=jnp.zeros((0, 0), x.dtype),
             out_bias=down_bias,
@@ -84,7 +81,7 @@ class FirstBlock:
         first_query = max(self.first_output, self.model.tokens)  # the first position has no choice
         queries = self._per_head(self.seen[first_query:], "query")
         keys = self._per_head(self.seen, "key")
-        scores = product(queries * queries.shape[-1] ** -0.5, keys.mT)
+        scores = self.net.product(queries * queries.shape[-1] ** -0.5, keys.mT)
         slots = jnp.pad(slots, ((0, 1), (0, 0)), constant_values=self.equals)
         pairs = jnp.maximum(own - first_query, 0) * len(self.seen) + slots
         chosen = scores.reshape(self.model.heads, -1).T[pairs].mT
@@ -95,15 +92,18 @@ class FirstBlock:
 
     def _per_head(self, x: Array, name: str) -> Array:
         """[head, slot, head size]"""
-        projected = product(x, self.weights[f"block0.{name}"])
+        projected = self.net.product(x, self.weights[f"block0.{name}"])
         return projected.reshape(len(x), self.model.heads, -1).swapaxes(0, 1)
 
     def _table_into(self, matrix: Array | None) -> Array:
         """A row per (head, operand's slot) for attention, then the residuals."""
         output, residuals = self.weights["block0.output"], self.residuals
         if matrix is not None:
-            output, residuals = product(output, matrix), product(residuals, matrix)
-        rows = product(self.values, output.reshape(self.model.heads, -1, output.shape[1]))
+            output, residuals = (
+                self.net.product(output, matrix),
+                self.net.product(residuals, matrix),
+            )
+        rows = self.net.product(self.values, output.reshape(self.model.heads, -1, output.shape[1]))
         return jnp.concatenate([rows.reshape(-1, output.shape[1]), residuals])
 
     def _lookup(self, table: Array, index: Array, coef: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 
 from groklab.models.fold import Fold, position_index
 from groklab.models.forward_pass import Pass
-from groklab.models.layers import bias_of, dense, layer_norm, product
+from groklab.models.layers import layer_norm
 from groklab.models.transformer.first_block import FirstBlock
 
 
@@ -19,7 +19,9 @@ def _attend(net: Pass, block: str, queries: int, x: Array) -> Array:
     head_size = model.d_model // model.heads
 
     def project(name: str, source: Array) -> Array:
-        return product(source, weights[f"{block}.{name}"]).reshape(-1, rows, model.heads, head_size)
+        return net.product(source, weights[f"{block}.{name}"]).reshape(
+            -1, rows, model.heads, head_size
+        )
 
     query, key, value = project("query", x[-queries:]), project("key", x), project("value", x)
     # Sequences are a few tokens long, where broadcasting beats thousands of tiny matrix products.
@@ -27,7 +29,25 @@ def _attend(net: Pass, block: str, queries: int, x: Array) -> Array:
     visible = jnp.tri(length, dtype=bool)[-queries:, :, None, None]
     attention = net.drop(jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=1))
     mixed = (attention[..., None] * value).sum(axis=1)
-    return product(mixed.reshape(queries, rows, model.d_model), weights[f"{block}.output"])
+    return net.product(mixed.reshape(queries, rows, model.d_model), weights[f"{block}.output"])
+
+
+def _attend_from_last(net: Pass, block: str, x: Array) -> Array:
+    """With one query, it is cheaper to take that back through the key matrix, and to mix the
+    inputs before the value matrix, than to project every position."""
+    model, weights, rows = net.model, net.weights, x.shape[1]
+    head_size = model.d_model // model.heads
+
+    def per_head(matrix: Array) -> Array:
+        return matrix.reshape(len(matrix), model.heads, head_size).swapaxes(0, 1)
+
+    query = per_head(net.product(x[-1], weights[f"{block}.query"]))
+    probes = net.product(query, per_head(weights[f"{block}.key"] * head_size**-0.5).mT)
+    attention = jax.nn.softmax((probes * x[:, None]).sum(axis=-1), axis=0)
+    mixed = net.product(
+        (attention[..., None] * x[:, None]).sum(axis=0), per_head(weights[f"{block}.value"])
+    )
+    return net.product(mixed.swapaxes(0, 1).reshape(1, rows, -1), weights[f"{block}.output"])
 
 
 def _feed_forward(net: Pass, block: str, x: Array) -> Array:
@@ -36,28 +56,31 @@ def _feed_forward(net: Pass, block: str, x: Array) -> Array:
 
 def features(net: Pass, operands: Array) -> Array:
     """Dropout falls where torch.nn.TransformerEncoderLayer has it."""
-    model, weights, apply = net.model, net.weights, net.apply_fold
+    model, weights = net.model, net.weights
 
     def residual(x: Array, norm: str, branch: Callable[[Array], Array]) -> Array:
         update = branch(layer_norm(weights, norm, x) if model.norm == "pre" else x)
         x = x[-len(update) :] + net.drop(update)
         return layer_norm(weights, norm, x) if model.norm == "post" else x
 
-    if apply:
-        x = FirstBlock(model, weights, apply).outputs(operands)
+    if net.kernel:
+        x = FirstBlock(net, net.kernel).outputs(operands)
     else:
         tokens = jnp.pad(operands.T, ((0, 1), (0, 0)), constant_values=model.tokens)
         x = weights["embed"][tokens] + weights["position"][:, None]
-    for layer in range(bool(apply), model.layers):
+    for layer in range(bool(net.kernel), model.layers):
         block = f"block{layer}"
-        queries = 1 if layer == model.layers - 1 else len(x)  # only the last position is read
-        x = residual(x, f"{block}.attention_norm", partial(_attend, net, block, queries))
+        is_last = layer == model.layers - 1  # of which only the last position is read
+        attend = partial(_attend, net, block, 1 if is_last else len(x))
+        if is_last and net.kernel:
+            attend = partial(_attend_from_last, net, block)
+        x = residual(x, f"{block}.attention_norm", attend)
         x = residual(x, f"{block}.mlp_norm", partial(_feed_forward, net, block))
     return layer_norm(weights, "final_norm", x[-1]) if model.norm == "pre" else x[-1]
 
 
 def logits(net: Pass, operands: Array) -> Array:
-    return product(features(net, operands), net.weights["unembed"])
+    return net.product(features(net, operands), net.weights["unembed"])
 
 
 def fold(net: Pass, operands: Array) -> tuple[Fold, Array]:
@@ -82,19 +105,19 @@ def fold(net: Pass, operands: Array) -> tuple[Fold, Array]:
     attention = jax.nn.softmax(jnp.pad(scores, ((0, 0), (0, 1), (0, 0))), axis=1)[:, :-1]
     index = slots[..., None] + len(inputs) * jnp.arange(heads, dtype=slots.dtype)
 
-    values = product(inputs, value).reshape(len(inputs), heads, -1).swapaxes(0, 1)
+    values = net.product(inputs, value).reshape(len(inputs), heads, -1).swapaxes(0, 1)
 
     def table_into(matrix: Array) -> Array:
-        per_head = product(output, matrix).reshape(heads, d // heads, -1)
-        return product(values, per_head).reshape(heads * len(inputs), -1)
+        per_head = net.product(output, matrix).reshape(heads, d // heads, -1)
+        return net.product(values, per_head).reshape(heads * len(inputs), -1)
 
     stream = equals + equals @ value @ output
     folded = Fold(
         table=table_into(up),
-        bias=dense(weights, "block0.up", stream),
-        readout=product(weights["block0.down.weight"], unembed),
+        bias=net.dense("block0.up", stream),
+        readout=net.product(weights["block0.down.weight"], unembed),
         skip=table_into(unembed),
-        out_bias=(stream + bias_of(weights, "block0.down")) @ unembed,
+        out_bias=(stream + net.bias("block0.down")) @ unembed,
         coef=attention.reshape(len(operands), -1),
     )
     return folded, index.reshape(len(operands), -1)
