@@ -29,9 +29,8 @@ inline Vec<double> normal_cdf(Vec<double> x, Vec<double>) {
 }
 
 template <class Real>
-GROKLAB_INLINE inline Activated<Real> gelu(Vec<Real> x) {
+GROKLAB_INLINE inline Activated<Real> gelu(Vec<Real> x, Vec<Real> bell) {
   constexpr Real kNormalPeak = 0.3989422804014327;
-  const Vec<Real> bell = exp_negative(Real(-0.5) * x * x).value();
   const Vec<Real> cdf = normal_cdf(x, bell);
   return {x * cdf, cdf + kNormalPeak * x * bell};
 }
@@ -43,36 +42,24 @@ GROKLAB_INLINE inline Activated<Real> tanh(Vec<Real> x) {
   return {value, 1 - value * value};
 }
 
-// Applies the activation in place. ReLU leaves `slopes` alone, as its values show them.
+// Applies an activation in place. ReLU is left to the lookup, and its values show their slopes.
 template <class Real>
 void activate(Activation activation, View<Real> values, View<Real> slopes) {
   const auto apply = [&](auto function) {
     for_each_vector(values, [&](int i, int j) GROKLAB_INLINE {
-      const Activated<Real> activated = function(load(values[i] + j));
+      const Activated<Real> activated = function(load(values[i] + j), load(slopes[i] + j));
       store(values[i] + j, activated.value);
       store(slopes[i] + j, activated.slope);
     });
   };
-  switch (activation) {
-    case Activation::kGelu: return apply([](Vec<Real> x) { return gelu<Real>(x); });
-    case Activation::kSquare: return apply([](Vec<Real> x) { return Activated<Real>{x * x, x + x}; });
-    case Activation::kTanh: return apply([](Vec<Real> x) { return tanh<Real>(x); });
-    case Activation::kRelu:
-      return for_each_vector(values, [&](int i, int j) {
-        const Vec<Real> x = load(values[i] + j);
-        store(values[i] + j, x <= 0 ? Vec<Real>{} : x);  // a NaN must reach the loss
-      });
+  using V = Vec<Real>;
+  if (activation == Activation::kSquare) apply([](V x, V) { return Activated<Real>{x * x, x + x}; });
+  if (activation == Activation::kTanh) apply([](V x, V) { return tanh<Real>(x); });
+  if (activation == Activation::kGelu) {
+    // In one pass, the chain of dependent steps would be too long for the CPU to overlap.
+    apply([](V x, V) { return Activated<Real>{x, exp_negative(Real(-0.5) * x * x).value()}; });
+    apply([](V x, V bell) { return gelu<Real>(x, bell); });
   }
-}
-
-// Replaces the values with the gradient of the activation's inputs.
-template <class Real>
-void apply_slopes(Activation activation, View<Real> d_values, View<Real> slopes, View<Real> values) {
-  for_each_vector(values, [&](int i, int j) {
-    const Vec<Real> d_value = load(d_values[i] + j);
-    if (activation != Activation::kRelu) return store(values[i] + j, d_value * load(slopes[i] + j));
-    store(values[i] + j, load(values[i] + j) == 0 ? Vec<Real>{} : d_value);
-  });
 }
 
 }  // namespace groklab

@@ -11,13 +11,6 @@
 
 namespace groklab {
 
-#ifndef TILE
-#define TILE 96
-#endif
-#ifndef BLOCK
-#define BLOCK 1344
-#endif
-
 template <class Real>
 class FoldKernel {
  public:
@@ -56,9 +49,9 @@ class FoldKernel {
 
  private:
   static constexpr int kStrip = kStripVectors * kLanes<Real>;
-  static constexpr int kTile = TILE;
+  static constexpr int kTile = 96;
   // A strip of a block stays in the second cache, and a very wide model's block stays small.
-  static constexpr int kBlock = BLOCK, kBlockValues = 1 << 21;
+  static constexpr int kBlock = 1344, kBlockValues = 1 << 21;
 
   // Some of the hidden units or, after those, some of the classes.
   struct Strip {
@@ -72,6 +65,7 @@ class FoldKernel {
     View<Real> table, bias, readout;
   };
 
+  bool is_relu() const { return p_.activation == Activation::kRelu; }
   bool is_hidden(int strip) const { return strip < hidden_strips_; }
   int first_column(int strip) const { return (is_hidden(strip) ? strip : strip - hidden_strips_) * kStrip; }
 
@@ -91,7 +85,7 @@ class FoldKernel {
       if (p_.gradients) strip.readout_t.read(own.readout.transposed());
     }
     if (!is_hidden(number)) {
-      if (!p_.d_outputs.data) strip.lookup.gather(terms_, outputs_.columns_from(first_column(number), kStrip));
+      if (!p_.d_outputs.data) strip.lookup.gather(terms_, outputs_.columns_from(first_column(number), kStrip), false);
       return;
     }
     const int count = terms_.index.rows;
@@ -99,7 +93,7 @@ class FoldKernel {
     strip.slopes.resize(count, own.bias.columns);
     for (int i = 0; i < count; i += kTile / 2) {
       const View<Real> values = strip.activations.rows_from(i, kTile / 2);
-      strip.lookup.gather(terms_.rows_from(i, kTile / 2), values);
+      strip.lookup.gather(terms_.rows_from(i, kTile / 2), values, is_relu());
       activate(p_.activation, values, strip.slopes.rows_from(i, kTile / 2));
     }
   }
@@ -109,7 +103,7 @@ class FoldKernel {
     const View<Real> outputs = outputs_.rows_from(first, kTile);
     for (int number = 0; number < hidden_strips_; ++number) {
       const Strip& strip = strips_[number];
-      multiply<Real>(strip.activations.rows_from(first, kTile), strip.readout, outputs, Write::kAdd);
+      multiply<Real>(strip.activations.rows_from(first, kTile), strip.readout, outputs, Meet::kAdd);
     }
     if (p_.targets.labels) return differentiate_loss(outputs, p_.targets.from(first_ + first));
     copy(outputs, p_.outputs.rows_from(first_ + first, kTile));
@@ -120,32 +114,32 @@ class FoldKernel {
     Strip& strip = strips_[number];
     const Columns gradient = columns_of(*p_.gradients, number);
     const Write mode = first_ ? Write::kAdd : Write::kReplace;
-    if (is_hidden(number)) {
-      carry_through_readout(strip);
-      copy(strip.d_readout_t.transposed(), gradient.readout, mode);
-    }
-    const View<Real> d_sums = is_hidden(number) ? strip.activations : outputs_.columns_from(first_column(number), kStrip);
-    Real* d_coef = terms_.coef.data ? strip.d_coef.zero(1, terms_.coef.rows * terms_.coef.columns).data : nullptr;
-    strip.lookup.scatter(uses_, d_sums, gradient.table, gradient.bias, mode, d_coef);
-  }
-
-  // Replaces the activations with the gradient of their inputs.
-  void carry_through_readout(Strip& strip) {
-    static thread_local Matrix<Real> d_values;
-    strip.d_readout_t.resize(outputs_.columns, strip.activations.columns);
+    // The gradient of the activation's inputs takes the place of its slopes.
+    const View<Real> d_sums = !is_hidden(number) ? outputs_.columns_from(first_column(number), kStrip)
+                              : is_relu()        ? View<Real>(strip.activations)
+                                                 : View<Real>(strip.slopes);
+    if (terms_.coef.data) strip.d_coef.zero(1, terms_.coef.rows * terms_.coef.columns);
+    if (is_hidden(number)) strip.d_readout_t.resize(outputs_.columns, d_sums.columns);
     for (int i = 0; i < outputs_.rows; i += kTile) {
-      const View<Real> values = strip.activations.rows_from(i, kTile), d_outputs = outputs_.rows_from(i, kTile);
-      multiply<Real>(d_outputs.transposed(), values, strip.d_readout_t, i ? Write::kAdd : Write::kReplace);
-      multiply<Real>(d_outputs, strip.readout_t, d_values.resize(values.rows, values.columns), Write::kReplace);
-      apply_slopes<Real>(p_.activation, d_values, strip.slopes.rows_from(i, kTile), values);
+      const View<Real> d_outputs = outputs_.rows_from(i, kTile), deltas = d_sums.rows_from(i, kTile);
+      if (is_hidden(number)) {
+        const View<Real> values = strip.activations.rows_from(i, kTile);
+        multiply<Real>(d_outputs.transposed(), values, strip.d_readout_t, first_ + i ? Meet::kAdd : Meet::kReplace);
+        multiply<Real>(d_outputs, strip.readout_t, deltas, is_relu() ? Meet::kReplaceUnlessZero : Meet::kMultiply);
+      }
+      if (terms_.coef.data) {
+        strip.lookup.weigh_terms(terms_.index.rows_from(i, kTile), deltas, strip.d_coef[0] + i * terms_.coef.columns);
+      }
     }
+    strip.lookup.scatter(uses_, d_sums, gradient.table, gradient.bias, mode);
+    if (is_hidden(number) && first_ + outputs_.rows == p_.index.rows) copy(strip.d_readout_t.transposed(), gradient.readout);
   }
 
   void add_up_coef_gradient(int strips) {
-    const View<Real> sorted = strips_[0].d_coef;
-    for (int number = 1; number < strips; ++number) copy<Real>(strips_[number].d_coef, sorted, Write::kAdd);
-    Real* d_coef = p_.gradients->coef[first_];
-    for (int i = 0; i < sorted.columns; ++i) d_coef[uses_.start(0)[i].term] = sorted[0][i];
+    const View<Real> total{p_.gradients->coef[first_], 1, strips_[0].d_coef.columns};
+    for (int number = 0; number < strips; ++number) {
+      copy<Real>(strips_[number].d_coef, total, number ? Write::kAdd : Write::kReplace);
+    }
   }
 
   Problem<Real> p_;

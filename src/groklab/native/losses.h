@@ -15,17 +15,21 @@ enum class Loss : int32_t { kCrossEntropy, kTextbookCrossEntropy, kMse, kHinge, 
 template <class Real>
 class LogitRow {
  public:
-  LogitRow(Vec<Real>* logits, int classes, int label)
-      : logits_(logits),
-        vectors_((classes + kLanes<Real> - 1) / kLanes<Real>),
+  LogitRow() = default;
+
+  // Takes out the right class's logit. Its lane and the padding then add nothing to the loss.
+  LogitRow(Real* logits, int classes, int label)
+      : logits_(reinterpret_cast<Vec<Real>*>(logits)),
+        vectors_(divide_up(classes, kLanes<Real>)),
         classes_(classes),
         label_(label),
-        right_(logits[label / kLanes<Real>][label % kLanes<Real>]) {
-    Vec<Real> best = splat(-kInfinity);
-    for (int v = 0; v < vectors_; ++v) {
-      const Vec<Real> rival = wrong_only(v, logits_[v], -kInfinity);
-      best = best > rival ? best : rival;
-    }
+        right_(std::exchange(logits[label], -kInfinity)) {
+    for (int c = classes; c < vectors_ * kLanes<Real>; ++c) logits[c] = -kInfinity;
+  }
+
+  void find_best_wrong() {
+    Vec<Real> best = logits_[0];
+    for (int v = 1; v < vectors_; ++v) best = best > logits_[v] ? best : logits_[v];
     best_wrong_ = max_lanes<Real>(best);
   }
 
@@ -41,14 +45,17 @@ class LogitRow {
  private:
   static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
-  Real cross_entropy(Real weight) {
-    const Real peak = correct() ? right_ : best_wrong_;
+  Real* lanes() const { return reinterpret_cast<Real*>(logits_); }
+
+  // Replaces each logit x with exp(x - peak), and returns their sum.
+  Real exponentiate(Real peak) {
     Vec<Real> sums{};
-    for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = wrong_only(v, exp_negative(logits_[v] - peak).value(), 0);
-      sums += logits_[v];
-    }
-    const Real wrong = sum_lanes<Real>(sums);
+    for (Vec<Real>*x = logits_, *end = x + vectors_; x < end; ++x) sums += *x = exp_negative(*x - peak).value();
+    return sum_lanes<Real>(sums);
+  }
+
+  Real cross_entropy(Real weight) {
+    const Real peak = correct() ? right_ : best_wrong_, wrong = exponentiate(peak);
     const Real total = wrong + (correct() ? 1 : std::exp(right_ - peak));
     // Minus the wrong classes' share equals softmax - 1, without the cancellation.
     store_gradient(weight / total, -weight * wrong / total);
@@ -57,12 +64,10 @@ class LogitRow {
 
   Real textbook_cross_entropy(Real weight) {
     const Real peak = correct() ? right_ : best_wrong_;
-    for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = class_numbers(v) < Real(classes_) ? exp_negative(logits_[v] - peak).value() : Vec<Real>{};
-    }
-    const Real* terms = reinterpret_cast<const Real*>(logits_);
-    const Real total = sum_as_numpy_does(terms);
-    store_gradient(weight / total, weight * (terms[label_] / total - 1));
+    lanes()[label_] = right_;
+    exponentiate(peak);
+    const Real total = sum_as_numpy_does(lanes());
+    store_gradient(weight / total, weight * (lanes()[label_] / total - 1));
     return peak - right_ + std::log(total);
   }
 
@@ -82,8 +87,8 @@ class LogitRow {
     Vec<Real> sums{};
     for (int v = 0; v < vectors_; ++v) {
       const Vec<Real> x = logits_[v], terms = x < 0 ? 1 / (1 - x) : x + 1;
-      sums += wrong_only(v, terms, 0);
-      logits_[v] = wrong_only(v, x < 0 ? terms * terms : splat<Real>(1), 0);
+      sums += terms;
+      logits_[v] = x < 0 ? terms * terms : splat<Real>(1);
     }
     const Real wrong = sum_lanes<Real>(sums), right = right_ < 0 ? 1 / (1 - right_) : right_ + 1;
     const Real scale = weight / (wrong + right);
@@ -92,11 +97,10 @@ class LogitRow {
   }
 
   Real squared_error(Real weight) {
+    lanes()[label_] = 0;
+    std::fill(lanes() + classes_, lanes() + vectors_ * kLanes<Real>, 0);
     Vec<Real> sums{};
-    for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = wrong_only(v, logits_[v], 0);
-      sums += logits_[v] * logits_[v];
-    }
+    for (int v = 0; v < vectors_; ++v) sums += logits_[v] * logits_[v];
     const Real scale = 2 * weight / classes_, miss = right_ - 1;
     store_gradient(scale, scale * miss);
     return (sum_lanes<Real>(sums) + miss * miss) / classes_;
@@ -105,7 +109,7 @@ class LogitRow {
   Real hinge(Real weight) {
     Vec<Real> sums{}, violations{};
     for (int v = 0; v < vectors_; ++v) {
-      const Vec<Real> shortfall = wrong_only(v, logits_[v] - right_ + 1, 0);
+      const Vec<Real> shortfall = logits_[v] - right_ + 1;
       sums += shortfall <= 0 ? Vec<Real>{} : shortfall;
       logits_[v] = shortfall <= 0 ? Vec<Real>{} : splat<Real>(1);
       violations += logits_[v];
@@ -114,19 +118,9 @@ class LogitRow {
     return sum_lanes<Real>(sums);
   }
 
-  Vec<Real> class_numbers(int v) const { return lane_numbers<Real>() + Real(v * kLanes<Real>); }
-
-  // `values` in the wrong classes' lanes, and `other` in the label's and the padding's.
-  Vec<Real> wrong_only(int v, Vec<Real> values, Real other) const {
-    const Vec<Real> numbers = class_numbers(v);
-    values = numbers < Real(classes_) ? values : splat(other);
-    return numbers == Real(label_) ? splat(other) : values;
-  }
-
   void store_gradient(Real wrong_scale, Real at_label) {
-    for (int v = 0; v < vectors_; ++v) {
-      logits_[v] = class_numbers(v) == Real(label_) ? splat(at_label) : logits_[v] * wrong_scale;
-    }
+    for (Vec<Real>*x = logits_, *end = x + vectors_; x < end; ++x) *x *= wrong_scale;
+    lanes()[label_] = at_label;
   }
 
   Vec<Real>* logits_;
@@ -156,12 +150,18 @@ struct Score {
 // Replaces the logits, which are a Matrix's rows, with their gradient.
 template <class Real>
 Score differentiate_loss(View<Real> logits, Targets<Real> targets) {
+  // Each stage takes several rows, whose chains of dependent steps the CPU can then overlap.
+  constexpr int kGroup = 16;
   Score score;
-  for (int i = 0; i < logits.rows; ++i) {
-    const Real weight = targets.weights[i];
-    LogitRow<Real> row(reinterpret_cast<Vec<Real>*>(logits[i]), logits.columns, targets.labels[i]);
-    const Real loss = row.differentiate(targets.loss, weight);
-    score += {double(weight) * loss, weight > 0 && row.correct() && !std::isnan(loss)};
+  for (int first = 0; first < logits.rows; first += kGroup) {
+    const int count = std::min(kGroup, logits.rows - first);
+    LogitRow<Real> rows[kGroup];
+    for (int i = 0; i < count; ++i) rows[i] = {logits[first + i], logits.columns, targets.labels[first + i]};
+    for (int i = 0; i < count; ++i) rows[i].find_best_wrong();
+    for (int i = 0; i < count; ++i) {
+      const Real weight = targets.weights[first + i], loss = rows[i].differentiate(targets.loss, weight);
+      score += {double(weight) * loss, weight > 0 && rows[i].correct() && !std::isnan(loss)};
+    }
   }
   return score;
 }

@@ -19,16 +19,10 @@ struct Stack {
   }
 };
 
-#ifndef DEPTH
-#define DEPTH 128
-#endif
-#ifndef PROWS
-#define PROWS 264
-#endif
 // A task is a panel of the result. It copies its part of b to where it stays in the nearest cache.
 template <class Real>
 void product(Stack<Real> a, Stack<Real> b, Stack<Real> out) {
-  constexpr int kWidth = 256 / sizeof(Real), kHeight = PROWS, kDepth = DEPTH;
+  constexpr int kWidth = 256 / sizeof(Real), kHeight = 264, kDepth = 128;
   const int rows = out.first.rows, columns = out.first.columns, depth = a.first.columns;
   const int across = divide_up(columns, kWidth), down = divide_up(rows, kHeight);
   Team::shared().run(out.count * down * across, double(out.count) * rows * columns * depth, [&](int task) {
@@ -40,7 +34,7 @@ void product(Stack<Real> a, Stack<Real> b, Stack<Real> out) {
     const View<Real> sums = is_ragged ? padded.resize(target.rows, target.columns) : target;
     for (int k = 0; k == 0 || k < depth; k += kDepth) {
       right.read(b[i].rows_from(k, kDepth).columns_from(column, kWidth));
-      multiply<Real>(left.columns_from(k, kDepth), right, sums, k ? Write::kAdd : Write::kReplace);
+      multiply<Real>(left.columns_from(k, kDepth), right, sums, k ? Meet::kAdd : Meet::kReplace);
     }
     if (is_ragged) copy(sums, target);
   });

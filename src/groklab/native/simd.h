@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(__AVX512F__)
+#if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__SSE2__)
 #include <xmmintrin.h>
@@ -56,12 +56,18 @@ inline void store(Real* target, Vec<Real> vector) {
   *reinterpret_cast<typename VectorOf<Real, kVectorBytes>::unaligned*>(target) = vector;
 }
 
+#if defined(__AVX2__)
+inline __m256i mask_of_first(int words) { return (__m256i)(Vec<int32_t, 32>{0, 1, 2, 3, 4, 5, 6, 7} < words); }
+#endif
+
 // For the first `count` lanes alone. The others load as zero.
 template <class Real>
 inline Vec<Real> load(const Real* source, int count) {
   if (count >= kLanes<Real>) return load(source);
 #if defined(__AVX512F__)
   return (Vec<Real>)_mm512_maskz_loadu_epi32((1 << count * sizeof(Real) / 4) - 1, source);
+#elif defined(__AVX2__)
+  return (Vec<Real>)_mm256_maskload_ps((const float*)source, mask_of_first(count * sizeof(Real) / 4));
 #else
   Vec<Real> vector{};
   for (int lane = 0; lane < count; ++lane) vector[lane] = source[lane];
@@ -74,21 +80,25 @@ inline void store(Real* target, Vec<Real> vector, int count) {
   if (count >= kLanes<Real>) return store(target, vector);
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi32(target, (1 << count * sizeof(Real) / 4) - 1, (__m512i)vector);
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps((float*)target, mask_of_first(count * sizeof(Real) / 4), (__m256)vector);
 #else
   for (int lane = 0; lane < count; ++lane) target[lane] = vector[lane];
 #endif
 }
 
-template <class Real>
-inline Vec<Real> splat(Real value) {
-  return value - Vec<Real>{};
+// For a place that is about to be written, and that the CPU cannot foresee.
+template <int kVectors>
+GROKLAB_INLINE inline void prefetch(const void* start) {
+  constexpr int kCacheLine = 64;
+  GROKLAB_UNROLL for (int byte = 0; byte < kVectors * kVectorBytes; byte += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(start) + byte, 1);
+  }
 }
 
 template <class Real>
-inline Vec<Real> lane_numbers() {
-  Vec<Real> numbers{};
-  GROKLAB_UNROLL for (int lane = 0; lane < kLanes<Real>; ++lane) numbers[lane] = lane;
-  return numbers;
+inline Vec<Real> splat(Real value) {
+  return value - Vec<Real>{};
 }
 
 // Folds the lanes into one number by repeated halving.
@@ -113,44 +123,39 @@ inline Real max_lanes(Vec<Real> vector) {
   return reduce_lanes<Real>(vector, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// Alternates the lanes of a and b, from lane kFirst of each.
-template <class Real, int kFirst, int... kLane>
-inline Vec<Real> interleave(Vec<Real> a, Vec<Real> b, std::integer_sequence<int, kLane...>) {
+// Swaps a's lanes whose number has the bit kBit with b's lanes whose number lacks it. All but the
+// widest swaps stay within 128 bits, where shuffles are cheapest.
+template <class Real, int kBit, int... kLane>
+GROKLAB_INLINE inline void swap_lanes(Vec<Real>& a, Vec<Real>& b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes<Real>)...);
+#define GROKLAB_SHUFFLE(lane) __builtin_shufflevector(a, b, (lane)...)
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){(kFirst + kLane / 2 + kLane % 2 * kLanes<Real>)...});
+#define GROKLAB_SHUFFLE(lane) __builtin_shuffle(a, b, decltype(a < b){(lane)...})
 #endif
+  const Vec<Real> low = GROKLAB_SHUFFLE(kLane & kBit ? kLanes<Real> + kLane - kBit : kLane);
+  b = GROKLAB_SHUFFLE(kLane & kBit ? kLanes<Real> + kLane : kLane + kBit);
+  a = low;
 }
 
-template <class Real>
+template <class Real, int kBit = kLanes<Real> / 2>
 GROKLAB_INLINE inline void transpose(Vec<Real> (&square)[kLanes<Real>]) {
-  constexpr int kHalf = kLanes<Real> / 2;
-  constexpr std::make_integer_sequence<int, kLanes<Real>> lanes;
-  GROKLAB_UNROLL for (int round = 1; round < kLanes<Real>; round *= 2) {
-    Vec<Real> mixed[kLanes<Real>];
-    GROKLAB_UNROLL for (int i = 0; i < kHalf; ++i) {
-      mixed[2 * i] = interleave<Real, 0>(square[i], square[kHalf + i], lanes);
-      mixed[2 * i + 1] = interleave<Real, kHalf>(square[i], square[kHalf + i], lanes);
-    }
-    GROKLAB_UNROLL for (int i = 0; i < kLanes<Real>; ++i) square[i] = mixed[i];
+  GROKLAB_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
+    if (i & kBit) swap_lanes<Real, kBit>(square[i - kBit], square[i], std::make_integer_sequence<int, kLanes<Real>>{});
   }
+  if constexpr (kBit > 1) transpose<Real, kBit / 2>(square);
 }
 
 // Lane i of the result is the sum of vector i. It costs far less than sum_lanes of each.
-template <class Real, int kCount = kLanes<Real>>
+template <class Real, int kBit = kLanes<Real> / 2>
 GROKLAB_INLINE inline Vec<Real> sum_each(const Vec<Real>* vectors) {
-  if constexpr (kCount == 1) {
-    return vectors[0];
-  } else {
-    constexpr std::make_integer_sequence<int, kLanes<Real>> lanes;
-    Vec<Real> pairs[kCount / 2];
-    GROKLAB_UNROLL for (int i = 0; i < kCount / 2; ++i) {
-      const Vec<Real> a = vectors[i], b = vectors[kCount / 2 + i];
-      pairs[i] = interleave<Real, 0>(a, b, lanes) + interleave<Real, kLanes<Real> / 2>(a, b, lanes);
-    }
-    return sum_each<Real, kCount / 2>(pairs);
+  Vec<Real> pairs[kBit];
+  GROKLAB_UNROLL for (int i = 0; i < kBit; ++i) {
+    Vec<Real> a = vectors[i], b = vectors[kBit + i];
+    swap_lanes<Real, kBit>(a, b, std::make_integer_sequence<int, kLanes<Real>>{});
+    pairs[i] = a + b;
   }
+  if constexpr (kBit > 1) return sum_each<Real, kBit / 2>(pairs);
+  return pairs[0];
 }
 
 // Covers [first, end) with pieces of each size in turn, down to 1. `visit` gets the size as a
