@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.config.keys import KEYS, OPTIONS
+from groklab.config.keys import KEYS
 from groklab.runs.run import RUN_FIELDS
 from groklab.studies.hypotheses.quantities import MEASURED
 from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SWITCHES = {key for key in KEYS if key.startswith(("intervention.", "measure."))}
 
 
 def blocks(page, *languages):
@@ -62,9 +63,13 @@ def test_commands_run(page):
 
 @pytest.mark.usefixtures("checkout")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.slow
 def test_python_examples_run(page):
     script = "\n".join(code for _, code in blocks(page, "python"))
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+    if "import torch" in script:
+        pytest.importorskip("torch")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "crashed" in done.stderr) == (0, False), done.stderr
 
 
 def test_the_pytorch_example_fills_its_study():
@@ -77,8 +82,8 @@ def test_the_pytorch_example_fills_its_study():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("config", KEYS.keys() - OPTIONS),
-        ("interventions", OPTIONS),
+        ("config", KEYS.keys() - SWITCHES),
+        ("interventions", SWITCHES),
         ("formats", RUN_FIELDS),
         ("studies", MEASURED),
     ],
