@@ -14,7 +14,7 @@ from groklab.engine import schedule
 from groklab.engine.backend import Device, Network, NoDeviceError, Scores
 from groklab.engine.jax_backend.compiling import compiled
 from groklab.engine.jax_backend.network import network_of
-from groklab.engine.jax_backend.objective import Rows, rows_of
+from groklab.engine.jax_backend.objective import Rows, Score, rows_of
 from groklab.engine.jax_backend.program import Program, State, Vectorised
 from groklab.engine.jax_backend.update import rates_of
 from groklab.engine.kernels import chosen_kernel
@@ -84,7 +84,9 @@ class JaxBackend:
             program = self.program if self.lanes == 1 else Vectorised(self.program)
             arguments = self._step_arguments([0] * self.lanes, 0)
             self._take_steps = compiled(program.take_steps, *arguments)
-            self._measure = compiled(program.measure, self._state.weights, self._train, self._test)
+            self._measure = compiled(program.measure, self._state, self._train, self._test)
+        if self._state.shared:
+            self.take_steps([0] * self.lanes, 0)
 
     def data(self, lane: int) -> Data:
         return self._data[lane]
@@ -96,7 +98,7 @@ class JaxBackend:
 
     def scores(self) -> list[Scores]:
         with enable_x64(self._is_x64):
-            found = self._measure(self._state.weights, self._train, self._test)
+            found = self._measure(self._state, self._train, self._test)
         return [Scores(*row) for row in np.atleast_2d(np.asarray(found)).tolist()]
 
     def network(self, lane: int) -> Network:
@@ -104,7 +106,7 @@ class JaxBackend:
         return network_of(self.program.objective.model, self._data[lane], weights)
 
     def export(self, lane: int) -> Arrays:
-        leaves = jax.tree.leaves_with_path(self._on_host(self._state, lane))
+        leaves = jax.tree.leaves_with_path(self._on_host(self._state._replace(shared=None), lane))
         return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
     def _on_host(self, tree: Any, lane: int) -> Any:
@@ -123,6 +125,9 @@ class JaxBackend:
         state = State(weights, self.program.optimiser.start(rates, weights))
         if arrays:
             state = jax.tree.unflatten(jax.tree.structure(state), arrays.values())
+        if not (config.model.dropout or schedule.batch_size(config.train, len(data.x_train))):
+            zero: Any = np.zeros((), dtype)
+            state = state._replace(shared=(Score(zero, zero), weights))
         state = jax.device_put(jax.tree.map(np.array, state), may_alias=False)
         return _Lane(state, rates, rows_of(data.train, dtype), rows_of(data.test, dtype))
 
@@ -132,7 +137,7 @@ class JaxBackend:
         steps = self._batches(0, 0, 0), np.int32(0), np.int32(0)
         programs = (
             compiled(self.program.take_steps, lane.state, lane.rates, lane.train, *steps),
-            compiled(self.program.measure, lane.state.weights, lane.train, lane.test),
+            compiled(self.program.measure, lane.state, lane.train, lane.test),
         )
         uses: list[Any] = [program.memory_analysis() for program in programs]
         per_run = max(use.temp_size_in_bytes + use.argument_size_in_bytes for use in uses)
