@@ -29,7 +29,7 @@ def library(kernel: str) -> ctypes.CDLL | None:
         return None
     try:
         build = ctypes.CDLL(str(file))
-        build.groklab_fold  # noqa: B018
+        build.groklab_attention  # noqa: B018  (a stale build lacks it)
     except (OSError, AttributeError) as error:
         say_unusable(kernel, error)
         return None

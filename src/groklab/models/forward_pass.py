@@ -12,7 +12,10 @@ from groklab.models.layers import ACTIVATIONS, Weights, bias_of, product
 
 
 class Kernel(Protocol):
-    """Faster forms of the plain functions that have the same names."""
+    """Its `fold_outputs` and `product` are faster forms of the plain functions."""
+
+    def attend(self, probes: Array, inputs: Array) -> Array:
+        """For each [head, row], the inputs [position, row] mixed by softmax(probe · input)."""
 
     def fold_outputs(self, fold: Fold, index: Array, activation: str) -> Array: ...
 

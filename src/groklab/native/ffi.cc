@@ -1,4 +1,5 @@
 // Exposes the kernel to XLA, and tells Python which builds of it this CPU can run.
+#include "attention.h"
 #include "fold.h"
 #include "product.h"
 #include "xla.h"
@@ -11,6 +12,12 @@ template <class Scalar>
 View<Scalar> view(const xla::Buffer& buffer) {
   const int last = buffer.rank - 1;
   return {buffer.data<Scalar>(), last ? buffer.extent(last - 1) : 1, buffer.extent(last)};
+}
+
+template <class Real>
+Stack<Real> stack(const xla::Buffer& buffer, bool transposed = false) {
+  const View<Real> first = view<Real>(buffer);
+  return {transposed ? first.transposed() : first, buffer.rank > 2 ? buffer.extent(0) : 1};
 }
 
 template <class Real>
@@ -48,12 +55,18 @@ void run_fold(const xla::Call& call) {
 // a * b, for two matrices or two stacks of them. Either may be given transposed.
 template <class Real>
 void run_product(const xla::Call& call) {
-  const auto stack = [](const xla::Buffer& buffer, bool transposed) {
-    const View<Real> first = view<Real>(buffer);
-    return Stack<Real>{transposed ? first.transposed() : first, buffer.rank > 2 ? buffer.extent(0) : 1};
-  };
-  product(stack(call.arguments[0], call.attributes["transpose_a"]),
-          stack(call.arguments[1], call.attributes["transpose_b"]), stack(call.results[0], false));
+  product(stack<Real>(call.arguments[0], call.attributes["transpose_a"]),
+          stack<Real>(call.arguments[1], call.attributes["transpose_b"]), stack<Real>(call.results[0]));
+}
+
+// From probes and inputs, the mixed inputs. Given the gradient of those too, the first two's gradients.
+template <class Real>
+void run_attention(const xla::Call& call) {
+  const xla::Buffers &in = call.arguments, &out = call.results;
+  const Attention<Real> at{stack<Real>(in[0]), stack<Real>(in[1]), stack<Real>(out[0])};
+  if (in.size == 2) return attend<Real>(at, nullptr);
+  const Attention<Real> gradients{stack<Real>(out[0]), stack<Real>(out[1]), stack<Real>(in[2])};
+  attend(at, &gradients);
 }
 
 }  // namespace
@@ -73,6 +86,10 @@ GROKLAB_EXPORT void* groklab_fold(const xla::Call* call) {
 
 GROKLAB_EXPORT void* groklab_product(const xla::Call* call) {
   return xla::handle(call, run_product<float>, run_product<double>);
+}
+
+GROKLAB_EXPORT void* groklab_attention(const xla::Call* call) {
+  return xla::handle(call, run_attention<float>, run_attention<double>);
 }
 
 GROKLAB_EXPORT void groklab_set_threads(int count) { Team::shared().set_size(count); }

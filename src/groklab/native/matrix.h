@@ -29,6 +29,30 @@ struct View {
   View columns_from(int first, int count) const { return transposed().rows_from(first, count).transposed(); }
 };
 
+// `count` matrices of one shape, each right after the one before.
+template <class Real>
+struct Stack {
+  View<Real> first;
+  int count;
+
+  ptrdiff_t stride() const { return ptrdiff_t(first.rows) * first.columns; }
+  View<Real> row_of_each(int row) const { return {first[row], count, first.columns, stride()}; }
+
+  View<Real> operator[](int i) const {
+    View<Real> matrix = first;
+    matrix.data += i * stride();
+    return matrix;
+  }
+};
+
+// Calls visit(column, lanes in use) for each vector of a row that has no padding.
+template <class Real, class Visit>
+GROKLAB_INLINE inline void for_each_part(int columns, Visit visit) {
+  int j = 0;
+  for (; j + kLanes<Real> <= columns; j += kLanes<Real>) visit(j, kLanes<Real>);
+  if (j < columns) visit(j, columns - j);
+}
+
 // Calls visit(row, column) at the start of each vector of a padded view.
 template <class Real, class Visit>
 GROKLAB_INLINE inline void for_each_vector(View<Real> view, Visit visit) {
@@ -63,10 +87,10 @@ __attribute__((noinline)) void copy_transposed(View<Real> source, View<Real> tar
 template <class Real>
 __attribute__((noinline)) void copy(View<Real> source, View<Real> target, Write mode = Write::kReplace) {
   if (source.column_stride != 1) return copy_transposed(source.transposed(), target, mode);
-  const int rest = source.columns % kLanes<Real>, whole = source.columns - rest;
   for (int i = 0; i < source.rows; ++i) {
-    for (int j = 0; j < whole; j += kLanes<Real>) write(mode, target[i] + j, load(source[i] + j));
-    if (rest) write(mode, target[i] + whole, load(source[i] + whole, rest), rest);
+    for_each_part<Real>(source.columns, [&](int j, int count) GROKLAB_INLINE {
+      write(mode, target[i] + j, load(source[i] + j, count), count);
+    });
   }
 }
 

@@ -6,19 +6,6 @@
 
 namespace groklab {
 
-// `count` matrices of one shape, each right after the one before.
-template <class Real>
-struct Stack {
-  View<Real> first;
-  int count;
-
-  View<Real> operator[](int i) const {
-    View<Real> matrix = first;
-    matrix.data += ptrdiff_t(i) * first.rows * first.columns;
-    return matrix;
-  }
-};
-
 // A task is a panel of the result. It copies its part of b to where it stays in the nearest cache.
 template <class Real>
 void product(Stack<Real> a, Stack<Real> b, Stack<Real> out) {

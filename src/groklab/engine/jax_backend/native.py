@@ -93,6 +93,18 @@ def _product_gradients(kernel: str, saved: tuple[Array, Array], d_out: Array) ->
 _matrix_product.defvjp(lambda kernel, a, b: (_multiply(kernel, a, b), (a, b)), _product_gradients)
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(kernel: str, probes: Array, inputs: Array) -> Array:
+    return _call(kernel, "attention", (probes, inputs), [probes.shape])[0]
+
+
+def _attend_back(kernel: str, saved: tuple[Array, Array], d_mixed: Array) -> tuple[Array, ...]:
+    return tuple(_call(kernel, "attention", (*saved, d_mixed), [array.shape for array in saved]))
+
+
+_attend.defvjp(lambda kernel, *arrays: (_attend(kernel, *arrays), arrays), _attend_back)
+
+
 class NativeKernel(NamedTuple):
     """One build's differentiable functions, for a forward pass."""
 
@@ -100,6 +112,9 @@ class NativeKernel(NamedTuple):
 
     def fold_outputs(self, fold: Fold, index: Array, activation: str) -> Array:
         return _outputs(self.name, fold, index, activation)
+
+    def attend(self, probes: Array, inputs: Array) -> Array:
+        return _attend(self.name, probes, inputs)
 
     def product(self, x: Array, matrix: Array) -> Array:
         """Unlike XLA's, it copies no transpose and can use several threads."""

@@ -21,6 +21,7 @@ from groklab.models.registry import architecture_of
 from groklab.tasks.dataset import IGNORED, Examples
 
 BLOCK_ROWS = 4096
+KERNEL_BLOCK_ROWS = 1536  # larger ones need memory that malloc maps afresh for each call
 
 Sums = TypeVar("Sums")
 
@@ -59,7 +60,7 @@ class Objective:
         if self.kernel and self.model.folds:
             (score,) = self._native(*self._fold(weights, rows), rows, differentiate=False)
             return Score(*score)
-        return _sum_over_blocks(lambda block, _: Score(*self._plain(weights, block)), rows)
+        return self._sum_over_blocks(lambda block, _: Score(*self._plain(weights, block)), rows)
 
     def score_and_gradient(
         self, weights: Weights, rows: Rows, dropout_key: Array | None = None
@@ -73,8 +74,12 @@ class Objective:
             key = None if dropout_key is None else jax.random.fold_in(dropout_key, number)
             return jax.value_and_grad(self._plain, has_aux=True)(weights, block, key)
 
-        totals, gradient = _sum_over_blocks(differentiate, rows)
+        totals, gradient = self._sum_over_blocks(differentiate, rows)
         return Score(*totals), gradient
+
+    def _sum_over_blocks(self, function: Callable[[Rows, Any], Sums], rows: Rows) -> Sums:
+        is_deep = self.kernel and self.model.layers > 1
+        return _sum_over_blocks(function, rows, KERNEL_BLOCK_ROWS if is_deep else BLOCK_ROWS)
 
     def _pass(self, weights: Weights, dropout_key: Array | None = None) -> Pass:
         kernel = NativeKernel(self.kernel) if self.kernel else None
@@ -113,9 +118,9 @@ class Objective:
         return losses @ rows.shares.ravel(), correct.sum(dtype=outputs.dtype)
 
 
-def _sum_over_blocks(function: Callable[[Rows, Any], Sums], rows: Rows) -> Sums:
+def _sum_over_blocks(function: Callable[[Rows, Any], Sums], rows: Rows, most: int) -> Sums:
     """function(block, its number) over blocks of rows, so that activations take bounded memory."""
-    count = math.ceil(len(rows.labels) / BLOCK_ROWS)
+    count = math.ceil(len(rows.labels) / most)
     if count == 1:
         return function(rows, 0)
 

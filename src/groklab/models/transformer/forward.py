@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from groklab.models.fold import Fold, position_index
-from groklab.models.forward_pass import Pass
+from groklab.models.forward_pass import Kernel, Pass
 from groklab.models.layers import layer_norm
 from groklab.models.transformer.first_block import FirstBlock
 
@@ -32,7 +32,7 @@ def _attend(net: Pass, block: str, queries: int, x: Array) -> Array:
     return net.product(mixed.reshape(queries, rows, model.d_model), weights[f"{block}.output"])
 
 
-def _attend_from_last(net: Pass, block: str, x: Array) -> Array:
+def _attend_from_last(net: Pass, kernel: Kernel, block: str, x: Array) -> Array:
     """With one query, it is cheaper to take that back through the key matrix, and to mix the
     inputs before the value matrix, than to project every position."""
     model, weights, rows = net.model, net.weights, x.shape[1]
@@ -43,10 +43,7 @@ def _attend_from_last(net: Pass, block: str, x: Array) -> Array:
 
     query = per_head(net.product(x[-1], weights[f"{block}.query"]))
     probes = net.product(query, per_head(weights[f"{block}.key"] * head_size**-0.5).mT)
-    attention = jax.nn.softmax((probes * x[:, None]).sum(axis=-1), axis=0)
-    mixed = net.product(
-        (attention[..., None] * x[:, None]).sum(axis=0), per_head(weights[f"{block}.value"])
-    )
+    mixed = net.product(kernel.attend(probes, x), per_head(weights[f"{block}.value"]))
     return net.product(mixed.swapaxes(0, 1).reshape(1, rows, -1), weights[f"{block}.output"])
 
 
@@ -73,7 +70,7 @@ def features(net: Pass, operands: Array) -> Array:
         is_last = layer == model.layers - 1  # of which only the last position is read
         attend = partial(_attend, net, block, 1 if is_last else len(x))
         if is_last and net.kernel:
-            attend = partial(_attend_from_last, net, block)
+            attend = partial(_attend_from_last, net, net.kernel, block)
         x = residual(x, f"{block}.attention_norm", attend)
         x = residual(x, f"{block}.mlp_norm", partial(_feed_forward, net, block))
     return layer_norm(weights, "final_norm", x[-1]) if model.norm == "pre" else x[-1]
