@@ -1,53 +1,82 @@
-"""Time per step on one core, evaluation included, beside textbook loops. Run it with `make bench`.
+"""Time per step on one core, evaluation included, beside PyTorch's. Run it with `make bench`.
 
-Usage: python -m bench.speed [WORD ...]    only the cases whose names hold one of the words
+Usage: python -m bench.speed [--all] [WORD ...]
+
+Words keep only the cases and instruction sets whose names hold one. torch.compile takes part with the
+best instruction set alone. With --all, it and a textbook JAX loop always do.
 """
 
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from groklab.cli.output import print_table
+from groklab.engine.kernels import available_kernels
 from groklab.report.text import TextTable
 from groklab.sweeps.worker import ONE_CORE
 
 ONE_THREAD = ONE_CORE | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-AVX2_ONLY = {
-    "GROKLAB_KERNEL": "avx2",
-    "XLA_FLAGS": f"{ONE_CORE['XLA_FLAGS']} --xla_cpu_max_isa=AVX2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "OPENBLAS_CORETYPE": "Haswell",
+# What holds every other library to the instructions of a kernel that is not the CPU's best.
+LIMITS = {
+    "avx2": {
+        "XLA_FLAGS": f"{ONE_CORE['XLA_FLAGS']} --xla_cpu_max_isa=AVX2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "OPENBLAS_CORETYPE": "Haswell",
+    },
+    "baseline": {
+        "XLA_FLAGS": f"{ONE_CORE['XLA_FLAGS']} --xla_cpu_max_isa=SSE4_2",
+        "ATEN_CPU_CAPABILITY": "default",
+        "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+        "ONEDNN_MAX_CPU_ISA": "SSE41",
+        "OPENBLAS_CORETYPE": "Nehalem",
+    },
 }
 P97 = ["nanda", "task.p=97"]
 CASES = {
-    "Transformer, p=31": (["transformer"], {}),
-    "Transformer, p=113": (["nanda"], {}),
-    "One-hot MLP, p=31": (["mlp"], {}),
-    "One-hot MLP, p=97": (["mlp", "task.p=97", "task.train_fraction=0.4"], {}),
-    "GELU embedding MLP, p=59": (["embedding-mlp"], {}),
-    "Pre-norm transformer, p=97": ([*P97, "model.norm=pre"], {}),
-    "Two layers, p=97": ([*P97, "model.layers=2"], {}),
-    "Two layers, p=97, batches of 512": ([*P97, "model.layers=2", "train.batch_size=512"], {}),
-    "Transformer, p=31, AVX2 only": (["transformer"], AVX2_ONLY),
+    "Transformer, p=113": ["nanda"],
+    "Transformer, p=31": ["transformer"],
+    "One-hot MLP, p=31": ["mlp"],
+    "One-hot MLP, p=97": ["mlp", "task.p=97", "task.train_fraction=0.4"],
+    "GELU embedding MLP, p=59": ["embedding-mlp"],
+    "Pre-norm transformer, p=97": [*P97, "model.norm=pre"],
+    "Two layers, p=97, batches of 512": [*P97, "model.layers=2", "train.batch_size=512"],
 }
 COLUMNS = ("eager", "compiled", "JAX", "groklab", "floor")
 
 
-def row_for(name: str) -> list[str]:
+def row_for(name: str, kernel: str, rivals: list[str]) -> list[str]:
     """Each case has a process of its own, since libraries choose instructions as they load."""
-    specs, environment = CASES[name]
-    print(f"Timing {name}", file=sys.stderr)
-    command = [sys.executable, "-m", "bench.timing", *specs]
-    ms = json.loads(subprocess.check_output(command, env=os.environ | ONE_THREAD | environment))
-    speed_up = min(ms["eager"], ms["compiled"]) / ms["groklab"]
-    return [name, *(f"{ms[key]:.3g}" for key in COLUMNS), f"{speed_up:.1f}×", f"{ms['peak']:.0f}"]
+    print(f"Timing {name} with {kernel}", file=sys.stderr)
+    limits = {} if kernel == available_kernels()[-1] else LIMITS[kernel]
+    environment = os.environ | ONE_THREAD | limits | {"GROKLAB_KERNEL": kernel}
+    command = [sys.executable, "-m", "bench.timing", ",".join(rivals), *CASES[name]]
+    ms = json.loads(subprocess.check_output(command, env=environment))
+    best = min(ms["eager"], ms.get("compiled", ms["eager"]))
+    times = (f"{ms[key]:.3g}" if key in ms else "-" for key in COLUMNS)
+    ratios = f"{best / ms['groklab']:.1f}×", f"{ms['floor'] / ms['groklab']:.2f}"
+    return [name, *times, *ratios, f"{ms['peak']:.0f}"]
+
+
+def _named(names: Sequence[str], words: list[str]) -> list[str]:
+    return [name for name in names if any(word.lower() in name.lower() for word in words)]
+
+
+def main(words: list[str]) -> None:
+    kernels = available_kernels()[::-1]
+    if not kernels:
+        sys.exit("groklab was installed without its kernel, so there is nothing to time.")
+    header = ["case", *COLUMNS, "over PyTorch", "share of floor", "sgemm GFLOP/s"]
+    for kernel in _named(kernels, words) or kernels:
+        rivals = ["eager", "compiled"] if kernel == kernels[0] else ["eager"]
+        rivals = ["eager", "compiled", "JAX"] if "--all" in words else rivals
+        rows = [row_for(name, kernel, rivals) for name in _named([*CASES], words) or CASES]
+        note = f"Milliseconds per step with {kernel}. eager and compiled are PyTorch."
+        print_table(TextTable(header, rows, note))
 
 
 if __name__ == "__main__":
-    words = [word.lower() for word in sys.argv[1:]] or [""]
-    rows = [row_for(name) for name in CASES if any(word in name.lower() for word in words)]
-    header = ["case", *COLUMNS, "over PyTorch", "sgemm GFLOP/s"]
-    print_table(TextTable(header, rows, "Milliseconds per step. eager and compiled are PyTorch."))
+    main(sys.argv[1:])

@@ -1,4 +1,7 @@
-"""Times one config for bench/speed.py, and prints milliseconds per step as JSON."""
+"""Times one config for bench/speed.py, and prints milliseconds per step as JSON.
+
+Usage: python -m bench.timing RIVAL,RIVAL SPEC ...
+"""
 
 import json
 import os
@@ -20,8 +23,13 @@ from groklab.sweeps.cost import product_flops
 
 LOG_EVERY = 25
 ROUNDS = 3
-SECONDS_PER_TURN = 0.4
+SECONDS_PER_TURN = 0.3
 SGEMM_SIZE = 1024
+RIVALS: dict[str, Callable[[Config], TorchTrainer | JaxTrainer]] = {
+    "eager": TorchTrainer,
+    "compiled": partial(TorchTrainer, compiled=True),
+    "JAX": JaxTrainer,
+}
 
 
 def milliseconds(action: Callable[[], object]) -> float:
@@ -42,6 +50,7 @@ class Trainer:
     def milliseconds_per_step(self) -> float:
         before = self._at
         (self._at,) = self._loop.advance([(self._config, before)], SECONDS_PER_TURN)
+        assert self._at.step % LOG_EVERY == 0, "a turn must pay for its share of the logs"
         return 1000 * (self._at.seconds - before.seconds) / (self._at.step - before.step)
 
 
@@ -59,17 +68,21 @@ def sgemm_gflops() -> float:
     return 2 * SGEMM_SIZE**3 / fastest / 1e6
 
 
-def time_config(config: Config) -> dict[str, float]:
-    """The contenders take turns, so that a slow spell of the machine hits them alike."""
-    trainers = {
-        "eager": TorchTrainer(config),
-        "compiled": TorchTrainer(config, compiled=True),
-        "JAX": JaxTrainer(config),
+def time_config(config: Config, rivals: list[str]) -> dict[str, float]:
+    """The contenders and the floor take turns, so that a slow spell hits them alike."""
+    others = {name: RIVALS[name](config) for name in rivals}
+    for other in others.values():
+        for flag in (False, True):
+            other.step(measure=flag)  # compiles
+    trainers: dict[str, Trainer | TorchTrainer | JaxTrainer] = {
+        **others,
         "groklab": Trainer(config),
     }
-    # The first round compiles, and is dropped.
-    _, *rounds = ({n: per_step(t) for n, t in trainers.items()} for _ in range(1 + ROUNDS))
-    peak = max(sgemm_gflops() for _ in range(2))
+    rounds = [
+        {name: per_step(t) for name, t in trainers.items()} | {"peak": sgemm_gflops()}
+        for _ in range(ROUNDS)
+    ]
+    peak = max(times["peak"] for times in rounds)
     medians = {name: statistics.median(times[name] for times in rounds) for name in trainers}
     return medians | {"floor": product_flops(config, LOG_EVERY) / peak / 1e6, "peak": peak}
 
@@ -79,5 +92,5 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     # groklab flushes denormals, so PyTorch may too: they would slow it down late in a run.
     torch.set_flush_denormal(True)
-    (config,) = configs_of([*sys.argv[1:], f"train.log_every={LOG_EVERY}", "train.stop=budget"])
-    print(json.dumps(time_config(config)))
+    (config,) = configs_of([*sys.argv[2:], f"train.log_every={LOG_EVERY}", "train.stop=budget"])
+    print(json.dumps(time_config(config, sys.argv[1].split(","))))

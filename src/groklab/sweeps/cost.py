@@ -1,34 +1,98 @@
-"""The arithmetic in a step, and a rough time for it on the machine in docs/engine.md."""
+"""The arithmetic in a run, and about how long this machine takes over it."""
 
-from groklab.config.schema import Config
+import math
+import time
+from functools import cache
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from groklab.config.schema import Config, TrainConfig
+from groklab.engine import schedule
 from groklab.engine.kernels import chosen_kernel
-from groklab.engine.schedule import batch_size
 from groklab.models.architecture import Architecture
 from groklab.models.registry import sized
 from groklab.tasks.build import outline_of
 
-NATIVE_FLOPS = 5.5e10
-PLAIN_FLOPS = 2.5e10
-FLOPS_PER_PARAMETER = 100  # the optimiser
+# Shares of the core's peak that a step reaches, and other work in flops at that rate.
+NATIVE_SHARE, PLAIN_SHARE = 0.62, 0.55
+NATIVE_TERM, PLAIN_TERM = 6, 80  # for each entry of a table row, and for each activation
+PER_PARAMETER = 200  # the optimiser, and copies
+PER_STEP, PER_LOG = 2e6, 2e7
+
+THREADED_SHARE = 0.8
+START_SECONDS, COMPILE_SECONDS_PER_ARRAY = 2.0, 0.2  # between a cached program and a new one
 
 
-def _sizes(config: Config) -> tuple[Architecture, int, int, int]:
-    """The model, and the rows in a step, in the training split and in the test split."""
+@cache
+def peak_flops() -> float:
+    """One core's rate on float32 products. It takes about 10 ms to measure."""
+    size, fastest = 256, math.inf
+    square = np.ones((size, size), np.float32)
+    with threadpool_limits(1):
+        for _ in range(20):
+            began = time.perf_counter()
+            np.matmul(square, square)
+            fastest = min(fastest, time.perf_counter() - began)
+    return 2 * size**3 / fastest
+
+
+def _passes(config: Config) -> tuple[Architecture, list[int], list[int]]:
+    """The model, and the rows of each pass in a step and in a log. A gradient counts as three."""
     signature, train, test = outline_of(config.task)
-    return sized(config.model, signature), batch_size(config.train, train) or train, train, test
+    model, batch = sized(config.model, signature), schedule.batch_size(config.train, train)
+    shares_gradient = not (batch or model.dropout)
+    return model, [batch or train] * 3, [test] if shares_gradient else [train] * 3 + [test]
+
+
+def _flops(model: Architecture, passes: list[int]) -> int:
+    per_row, per_pass = model.entry.products(model)
+    return 2 * sum(rows * per_row + per_pass for rows in passes)
 
 
 def product_flops(config: Config, log_every: int) -> float:
-    """Per step. A gradient costs three forward passes, and each log takes one and a test pass."""
-    model, batch, train, test = _sizes(config)
-    per_row, per_pass = model.entry.products(model)
-    logging = (3 * train + test) * per_row + 4 * per_pass
-    return 2 * (3 * (batch * per_row + per_pass) + logging / log_every)
+    """In the dense products of a step, with its share of a log."""
+    model, step, log = _passes(config)
+    return _flops(model, step) + _flops(model, log) / log_every
 
 
-def seconds_per_step(config: Config) -> float:
-    log_every = config.train.log_every
-    flops = product_flops(config, 25 if log_every == "auto" else log_every)
-    flops += FLOPS_PER_PARAMETER * _sizes(config)[0].size
-    speed = NATIVE_FLOPS if chosen_kernel() else PLAIN_FLOPS
-    return flops / speed * (2 if config.train.precision == "float64" else 1)
+def _logs(train: TrainConfig, steps: int) -> int:
+    if train.log_every != "auto":
+        return 1 + math.ceil(steps / train.log_every)
+    count = step = 0
+    while step < steps:
+        count, step = count + 1, schedule.next_log_step(step, train)
+    return 1 + count
+
+
+def _is_native(model: Architecture) -> bool:
+    return bool(model.can_use_kernel and chosen_kernel())
+
+
+def training_seconds(config: Config, steps: int) -> float:
+    """On one core, once the run's program is compiled."""
+    model, step, log = _passes(config)
+    is_native = _is_native(model)
+    terms = (
+        model.positions * (model.heads if model.entry.has_attention else 1) if model.tokens else 0
+    )
+    per_row = (NATIVE_TERM if is_native else PLAIN_TERM) * (terms + 2 * model.layers) * model.width
+
+    def work(passes: list[int]) -> float:
+        products = _flops(model, passes) / (NATIVE_SHARE if is_native else PLAIN_SHARE)
+        return products + per_row * sum(passes)
+
+    total = steps * (work(step) + PER_PARAMETER * model.size + PER_STEP)
+    total += _logs(config.train, steps) * (work(log) + PER_LOG)
+    return total / peak_flops() * (2 if config.train.precision == "float64" else 1)
+
+
+def speed_up(config: Config, threads: int) -> float:
+    """Only the kernel uses more than one."""
+    share = THREADED_SHARE if _is_native(_passes(config)[0]) else 0
+    return 1 / (1 - share + share / threads)
+
+
+def start_seconds(config: Config) -> float:
+    """To start a worker and compile."""
+    return START_SECONDS + COMPILE_SECONDS_PER_ARRAY * len(_passes(config)[0].parameters())

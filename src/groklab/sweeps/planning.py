@@ -10,7 +10,8 @@ from groklab.config.schema import Config
 from groklab.engine.schedule import last_step
 from groklab.errors import InputError
 from groklab.runs.store import WritableStore
-from groklab.sweeps.cost import seconds_per_step
+from groklab.sweeps.cost import speed_up, start_seconds, training_seconds
+from groklab.sweeps.pools import threads_each
 from groklab.theories.answering.predicting import (
     FittedTheory,
     Prediction,
@@ -37,7 +38,7 @@ def _cell_plan(config: Config, theory: FittedTheory) -> dict[str, Any]:
     return {
         "prediction": prediction.to_dict(),
         "steps": steps,
-        "seconds": round(steps * seconds_per_step(config), 2),
+        "seconds": round(training_seconds(config, steps), 2),
         "warning": _budget_warning(config.train.steps, prediction),
     }
 
@@ -55,7 +56,7 @@ def expected_seconds(config: Config) -> float:
 def plan_sweep(
     configs: Sequence[Config], store: WritableStore, theory: FittedTheory, workers: int, force: bool
 ) -> dict[str, Any]:
-    """`steps` and `seconds` are per run in a cell, and totals at the top."""
+    """`steps` and `seconds` are per run in a cell, and totals with start-up at the top."""
     first: dict[tuple[Any, ...], Config] = {}
     missing: Counter[tuple[Any, ...]] = Counter()
     for config in configs:
@@ -67,12 +68,19 @@ def plan_sweep(
         for cell, config in first.items()
     ]
     seconds = sum(cell["to_train"] * cell["seconds"] for cell in cells)
-    longest = max((cell["seconds"] for cell in cells if cell["to_train"]), default=0)
+    due = [
+        (c, cell["seconds"])
+        for c, cell in zip(first.values(), cells, strict=True)
+        if cell["to_train"]
+    ]
+    threads = threads_each(workers, missing.total() or 1)
+    longest = max((alone / speed_up(config, threads) for config, alone in due), default=0)
+    start = max((start_seconds(config) for config, _ in due), default=0)
     return {
         "runs": len(configs),
         "to_train": missing.total(),
         "steps": sum(cell["to_train"] * cell["steps"] for cell in cells),
-        "seconds": round(max(seconds / workers, longest), 1),
+        "seconds": round(start + max(seconds / workers, longest), 1),
         "workers": workers,
         "cells": cells,
     }

@@ -24,6 +24,7 @@ from groklab.sweeps.worker import ENVIRONMENTS, WorkerDiedError, Workers
 from groklab.tasks.build import outline_of
 
 MAX_JOBS = 1024
+MAX_THREADS = 8  # a usual model has about ten strips to share out
 # Every slice ends by sending its runs' whole state back, and a GPU's holds hundreds of runs.
 SLICE_SECONDS = {"cpu": 2.0, "gpu": 60.0}
 RUNS_PER_SLICE = {"cpu": 1, "gpu": 512}
@@ -84,6 +85,11 @@ def failed(error: Exception) -> Future[Any]:
     return future
 
 
+def threads_each(cores: int, runs: int) -> int:
+    """Cores that have no run of their own are shared out."""
+    return max(1, min(MAX_THREADS, min(cores, usable_cores()) // runs))
+
+
 class LocalPool:
     def __init__(self, hardware: Hardware) -> None:
         self._device, self._cores = hardware.device, worker_count(hardware.jobs)
@@ -100,7 +106,7 @@ class LocalPool:
         return self.workers()
 
     def submit(self, runs: Sequence[Started], unfinished: int) -> Future[list[Checkpoint]]:
-        threads = max(1, min(self._cores, usable_cores()) // unfinished)  # shares out idle cores
+        threads = threads_each(self._cores, unfinished)
         seconds = SLICE_SECONDS[self._device]
         arguments = runs, seconds, self._device, threads
         request = self._packer.request(serving.advance, arguments, runs[0][0], seconds)

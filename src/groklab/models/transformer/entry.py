@@ -61,13 +61,13 @@ def _products(model: Architecture) -> Products:
     if model.folds:
         return Products(width * classes, tables + (d + slots + width) * d * classes)
     length, block = model.positions + 1, 4 * d * d + 2 * d * width
-    last = block + 2 * d * d * model.positions
     if not model.can_use_kernel:
+        last = block + 2 * d * d * model.positions
         return Products((model.layers - 1) * length * block + last + d * classes)
     if model.layers == 1:
         return Products(d * (width + classes), tables)
     first = model.positions * d * width
-    return Products(first + (model.layers - 2) * length * block + last + d * classes, tables)
+    return Products(first + (model.layers - 2) * length * block + block + d * classes, tables)
 
 
 def _from_forward(name: str) -> Callable[..., Any]:
