@@ -2,8 +2,8 @@
 
 Usage: python -m bench.speed [--all] [WORD ...]
 
-Words keep only the cases and instruction sets whose names hold one. torch.compile takes part with the
-best instruction set alone. With --all, it and a textbook JAX loop always do.
+Words keep only the cases and instruction sets whose names hold one. torch.compile takes part with
+the best instruction set alone. With --all, it and a textbook JAX loop always do.
 """
 
 import json
