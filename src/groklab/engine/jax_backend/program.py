@@ -67,8 +67,9 @@ class Program:
                 return self._moved(moving, rates, first + i, gradient)
 
             # Unlike lax.cond, a loop of at most one turn works in place.
-            moved = jax.lax.fori_loop(0, jnp.minimum(count, 1), move, State(*state[:2]))
-            return State(*moved[:2], self.objective.score_and_gradient(moved.weights, train))
+            moved: State = state._replace(shared=None)
+            moved = jax.lax.fori_loop(0, jnp.minimum(count, 1), move, moved)
+            return moved._replace(shared=self.objective.score_and_gradient(moved.weights, train))
 
         return jax.lax.fori_loop(0, jnp.maximum(count, 1), step, state)  # type: ignore[no-any-return]
 
