@@ -107,6 +107,6 @@ def _refuse_other_spellings(names: set[str], metric: str) -> None:
         ours = f"{parsed.split or ('test' if metric == 'acc' else 'train')}_{metric}"
         if parsed.metric == metric and not (parsed.rest or parsed.derived or ours in names):
             raise InputError(
-                f"The recorder reads milestones from train_{metric} and test_{metric}, and got {name}. "
-                f"Rename it, or log {ours} beside it."
+                f"The recorder reads milestones from train_{metric} and test_{metric}, "
+                f"and got {name}. Rename it, or log {ours} beside it."
             )
