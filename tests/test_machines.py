@@ -70,7 +70,7 @@ def test_a_missing_gpu_is_reported_in_jaxs_words_with_the_extras():
     result = cli("train", *TINY, "--device", "gpu")
     if result.code == 0:
         pytest.skip("this machine has a GPU")
-    assert all(word in result.err for word in ("cuda12", "cuda13", "backend"))
+    assert all(word in result.err for word in ("cuda12", "cuda13", "JAX said"))
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,8 @@ def _connect(address: str) -> Any:
             raise ValueError("the address is empty")
         return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"No Dask scheduler answers at {address!r}: {error}.") from None
+        reason = str(error) or "the connection timed out"
+        raise InputError(f"No Dask scheduler answers at {address!r}: {reason}.") from None
 
 
 @contextmanager
