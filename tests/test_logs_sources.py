@@ -180,6 +180,12 @@ def test_other_columns_without_a_header_are_named_by_position(frame, positions):
     assert milestones(imported(text, *flags)) == ONE
 
 
+@pytest.mark.parametrize("rate", [1e-3, 1e-2 - LOG["step"] / 2e5, LOG["step"] / 1e6, 0.3])
+def test_a_learning_rate_without_a_header_is_not_taken_for_an_accuracy(rate):
+    text = csv(LOG.assign(lr=rate)[["step", "train_acc", "lr"]], header=False)
+    assert "no header" in refusal(imported(text))
+
+
 LOSSES = pd.DataFrame(
     {"step": STEPS, "train_loss": 1 - LOG["train_acc"], "test_loss": 3 - LOG["test_acc"]}
 )

@@ -51,7 +51,8 @@ def by_position(frame: pd.DataFrame, flags: Flags) -> Flags:
         steps, train, test = (pd.Series(to_numbers(frame[name])).dropna() for name in frame)
         rises = all(len(v) > 1 and v[1:].mean() > v.iloc[0] for v in (steps, train))
         lags = rises and len(test) and train.mean() > test.mean() > test.iloc[0] - 0.02
-        if lags and (max(train.max(), test.max()) < 1.001 or test.max() > 90):
+        is_rate = test.is_monotonic_decreasing or test.max() < 0.1  # a learning rate's schedule
+        if lags and not is_rate and (max(train.max(), test.max()) < 1.001 or test.max() > 90):
             return replace(flags, columns={"step": "1", "train_acc": "2", "test_acc": "3"})
     raise InputError(
         f"it has no header. Name its {frame.shape[1]} columns by position, as in "
