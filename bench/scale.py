@@ -62,6 +62,15 @@ def two_cores() -> None:
     print(f"nanda alone on two cores: {one / two:.2f}× one")
 
 
+def estimates() -> None:
+    """Of --dry-run, for a given number of steps."""
+    for preset, steps in {"mlp": 20_000, "transformer": 3000, "power": 400}.items():
+        for seeds in ("0", "1..4"):
+            specs = preset, f"train.steps={steps}", "train.stop=budget", f"seed={seeds}"
+            said, took = groklab.plan(*specs)["seconds"], measured("sweep", *specs, "--json")[0]
+            print(f"{' '.join(specs)}: estimated {said:.1f} s, took {took:.1f} s")
+
+
 def large_store() -> None:
     """Copies of a real run under other seeds."""
     run, store = groklab.train("mlp", progress=False), writable("large")
@@ -111,7 +120,7 @@ def large_table() -> None:
 
 
 if __name__ == "__main__":
-    every = start_up, two_cores, large_store, tenfold_trace, tenfold_study, large_table
+    every = start_up, two_cores, estimates, large_store, tenfold_trace, tenfold_study, large_table
     parts = {part.__name__: part for part in every}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -52,7 +52,9 @@ def row_for(name: str, kernel: str, rivals: list[str]) -> list[str]:
     """Each case has a process of its own, since libraries choose instructions as they load."""
     print(f"Timing {name} with {kernel}", file=sys.stderr)
     limits = {} if kernel == available_kernels()[-1] else LIMITS[kernel]
-    environment = os.environ | ONE_THREAD | limits | {"GROKLAB_KERNEL": kernel}
+    # OpenBLAS held to older instructions would raise the floor, and flatter groklab.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    environment = inherited | ONE_THREAD | limits | {"GROKLAB_KERNEL": kernel}
     command = [sys.executable, "-m", "bench.timing", ",".join(rivals), *CASES[name]]
     ms = json.loads(subprocess.check_output(command, env=environment))
     best = min(ms["eager"], ms.get("compiled", ms["eager"]))

@@ -112,6 +112,7 @@ def test_both_backends_take_the_same_steps(settings, tolerance):
 def test_pytorchs_adamw_trains_a_built_in_model_as_the_built_in_one_does():
     groklab.register_optimizer("theirs", torch.optim.AdamW)
     specs = *SHORT, "model.width=16", "optimizer.lr=0.01"
+    specs += "optimizer.weight_decay=1", "optimizer.beta2=0.98"  # or its own defaults would hold
     ours, theirs = (advance(config_of(*specs, f"optimizer.name={n}")) for n in ("adamw", "theirs"))
     assert_close(theirs.trace["train_loss"], ours.trace["train_loss"], 1e-5)
 

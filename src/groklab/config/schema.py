@@ -20,6 +20,7 @@ from groklab.config.fields import (
     Labels,
     Name,
     OrOff,
+    Percent,
     Rule,
     key,
     whole,
@@ -174,8 +175,8 @@ class TrainConfig(Section):
     mem_loss: AmountOrOff = key(None, "none, or a loss above 0")
     gen_loss: AmountOrOff = key(None, "none, or a loss above 0")
     tolerance: Float = key(0.01, "a squared error above 0", gt=0)
-    log_every: Annotated[Literal["auto"] | Count, AnyCase] = key(
-        "auto", "auto, or a whole number from 1"
+    log_every: Annotated[Literal["auto"] | Count | Percent, AnyCase] = key(
+        "auto", "auto, a whole number from 1, or a whole percentage such as 8%"
     )
     stop: Annotated[Literal["generalised", "budget"], AnyCase] = key(
         "generalised", "generalised or budget"

@@ -6,6 +6,9 @@ import os
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from groklab import engine
 from groklab.errors import InputError
 
@@ -29,7 +32,7 @@ def library(kernel: str) -> ctypes.CDLL | None:
         return None
     try:
         build = ctypes.CDLL(str(file))
-        build.groklab_attention  # noqa: B018  (a stale build lacks it)
+        build.groklab_square  # noqa: B018  (a stale build lacks it)
     except (OSError, AttributeError) as error:
         say_unusable(kernel, error)
         return None
@@ -68,3 +71,11 @@ def use_threads(count: int) -> None:
     """The kernel gives the same bits on any number of threads."""
     if (kernel := chosen_kernel()) and (build := library(kernel)):
         build.groklab_set_threads(count)
+
+
+def square_into(matrix: NDArray[np.float32], out: NDArray[np.float32]) -> None:
+    """With the kernel's own product, since NumPy's may be held to other instructions."""
+    if (kernel := chosen_kernel()) and (build := library(kernel)):
+        build.groklab_square(matrix.ctypes, out.ctypes, len(matrix))
+    else:
+        np.matmul(matrix, matrix, out=out)

@@ -13,9 +13,10 @@ PADDING = -1
 
 
 def next_log_step(logged: int, train: TrainConfig) -> int:
-    if train.log_every == "auto":
-        return logged + max(1, logged // 50)
-    return logged + train.log_every
+    if isinstance(train.log_every, int):
+        return logged + train.log_every
+    percent = 2 if train.log_every == "auto" else int(train.log_every[:-1])
+    return logged + max(1, logged * percent // 100)
 
 
 def stop_after(t_gen: int) -> int:

@@ -92,6 +92,11 @@ GROKLAB_EXPORT void* groklab_attention(const xla::Call* call) {
   return xla::handle(call, run_attention<float>, run_attention<double>);
 }
 
+// For timing this core.
+GROKLAB_EXPORT void groklab_square(float* matrix, float* out, int size) {
+  product<float>({{matrix, size, size}, 1}, {{matrix, size, size}, 1}, {{out, size, size}, 1});
+}
+
 GROKLAB_EXPORT void groklab_set_xla_version(int minor) { xla::minor_version = minor; }
 
 GROKLAB_EXPORT void groklab_set_threads(int count) { Team::shared().set_size(count); }

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from groklab.config.schema import Config, TrainConfig
 from groklab.engine import schedule
-from groklab.engine.kernels import chosen_kernel
+from groklab.engine.kernels import chosen_kernel, square_into
 from groklab.models.architecture import Architecture
 from groklab.models.registry import sized
 from groklab.tasks.build import outline_of
@@ -28,11 +28,11 @@ START_SECONDS, COMPILE_SECONDS_PER_ARRAY = 2.0, 0.2  # between a cached program 
 def peak_flops() -> float:
     """One core's rate on float32 products. It takes about 10 ms to measure."""
     size, fastest = 256, math.inf
-    square = np.ones((size, size), np.float32)
+    square, out = np.ones((2, size, size), np.float32)
     with threadpool_limits(1):
         for _ in range(20):
             began = time.perf_counter()
-            np.matmul(square, square)
+            square_into(square, out)
             fastest = min(fastest, time.perf_counter() - began)
     return 2 * size**3 / fastest
 
@@ -57,7 +57,7 @@ def product_flops(config: Config, log_every: int) -> float:
 
 
 def _logs(train: TrainConfig, steps: int) -> int:
-    if train.log_every != "auto":
+    if isinstance(train.log_every, int):
         return 1 + math.ceil(steps / train.log_every)
     count = step = 0
     while step < steps:
