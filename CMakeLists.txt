@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(groklab LANGUAGES CXX)
 
+include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
 # A library per instruction set. In a single one, the linker could give an old CPU the AVX-512 copy
@@ -18,4 +19,8 @@ add_kernel(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel(avx2 -mavx2 -mfma)
   add_kernel(avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
+  check_cxx_compiler_flag(-mavx512bf16 HAS_BFLOAT16)
+  if(HAS_BFLOAT16)
+    add_kernel(bfloat16 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mavx512bf16 -mfma)
+  endif()
 endif()

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from groklab.cli.output import print_table
-from groklab.engine.kernels import available_kernels
+from groklab.engine.kernels import BFLOAT16, available_kernels, has_bfloat16
 from groklab.report.text import TextTable
 from groklab.sweeps.worker import ONE_CORE
 
@@ -51,11 +51,14 @@ COLUMNS = ("eager", "compiled", "JAX", "groklab", "floor")
 def row_for(name: str, kernel: str, rivals: list[str]) -> list[str]:
     """Each case has a process of its own, since libraries choose instructions as they load."""
     print(f"Timing {name} with {kernel}", file=sys.stderr)
+    is_rounded = kernel == BFLOAT16  # PyTorch and the floor stay in float32
+    kernel = available_kernels()[-1] if is_rounded else kernel
     limits = {} if kernel == available_kernels()[-1] else LIMITS[kernel]
     # OpenBLAS held to older instructions would raise the floor, and flatter groklab.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     environment = inherited | ONE_THREAD | limits | {"GROKLAB_KERNEL": kernel}
     command = [sys.executable, "-m", "bench.timing", ",".join(rivals), *CASES[name]]
+    command += [f"train.precision={BFLOAT16}"] * is_rounded
     ms = json.loads(subprocess.check_output(command, env=environment))
     best = min(ms["eager"], ms.get("compiled", ms["eager"]))
     times = (f"{ms[key]:.3g}" if key in ms else "-" for key in COLUMNS)
@@ -68,7 +71,7 @@ def _named(names: Sequence[str], words: list[str]) -> list[str]:
 
 
 def main(words: list[str]) -> None:
-    kernels = available_kernels()[::-1]
+    kernels = [*available_kernels()[::-1], *[BFLOAT16] * has_bfloat16()]
     if not kernels:
         sys.exit("groklab was installed without its kernel, so there is nothing to time.")
     header = ["case", *COLUMNS, "over PyTorch", "share of floor", "sgemm GFLOP/s"]

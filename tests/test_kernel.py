@@ -9,8 +9,9 @@ import pytest
 
 from groklab.engine.jax_backend.losses import LOSSES
 from groklab.engine.jax_backend.native import NativeKernel, call_kernel
-from groklab.engine.kernels import available_kernels, library, use_threads
+from groklab.engine.kernels import BFLOAT16, available_kernels, has_bfloat16, library, use_threads
 from groklab.engine.loop import advance
+from groklab.errors import InputError
 from groklab.models.fold import Fold, fold_outputs
 from groklab.models.layers import ACTIVATIONS
 from groklab.models.x64 import enable_x64
@@ -148,3 +149,43 @@ def test_sharing_a_gradient_with_the_log_leaves_the_steps_alone():
     )
     assert all(np.array_equal(often.arrays[name], array) for name, array in seldom.arrays.items())
     assert all(column[::40] == seldom.trace[key] for key, column in often.trace.items())
+
+
+needs_bfloat16 = pytest.mark.skipif(not has_bfloat16(), reason="this CPU has no bfloat16 products")
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(
+    "shapes", [((1, 1), (1, 1)), ((150, 131), (131, 77)), ((3, 19, 260), (3, 260, 33))]
+)
+def test_bfloat16_products_round_their_factors_and_nothing_else(shapes):
+    def rounded(array):
+        return np.asarray(jnp.asarray(array, "bfloat16"), float)
+
+    random = np.random.RandomState(0)
+    a, b = (random.randn(*shape).astype("float32") for shape in shapes)
+    value, pull_back = jax.vjp(NativeKernel(BFLOAT16).product, a, b)
+    slope = random.randn(*value.shape).astype("float32")
+    x, y, d = map(rounded, (a, b, slope))
+    for found, right in zip([value, *pull_back(slope)], [x @ y, d @ y.mT, x.mT @ d], strict=True):
+        assert_close(found, right, 1e-5)
+
+
+@needs_bfloat16
+def test_a_bfloat16_run_stays_near_float32_and_resumes_exactly():
+    specs = "transformer", "task.p=11", "model.d_model=16", "model.width=40", "train.steps=20"
+    config = config_of(*specs, "train.precision=bfloat16")
+    whole, plain = advance(config), advance(config_of(*specs))
+    assert whole.provenance["kernel"] == BFLOAT16
+    assert whole.trace["grad_norm"] != plain.trace["grad_norm"]
+    for key in ("train_loss", "test_loss", "grad_norm"):
+        assert_close(whole.trace[key], plain.trace[key], 0.05 if key == "grad_norm" else 0.01)
+    assert advance(config, advance(config, None, 0)).trace == whole.trace
+
+
+def test_bfloat16_is_refused_where_it_would_be_float32(monkeypatch):
+    with pytest.raises(InputError, match="would not use the kernel"):
+        config_of("train.precision=bfloat16", "model.dropout=0.1")
+    monkeypatch.setenv("GROKLAB_KERNEL", "none")
+    with pytest.raises(InputError, match="AVX-512 BF16"):
+        advance(config_of("train.precision=bfloat16"))

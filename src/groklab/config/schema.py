@@ -34,7 +34,7 @@ Settings = dict[str, Any]
 Activation = Literal["relu", "gelu", "square", "tanh"]
 InitScheme = Literal["uniform", "normal", "nanda", "torch"]
 LossName = Literal["cross_entropy", "mse", "hinge"]
-Precision = Literal["float32", "float32_textbook", "float64"]
+Precision = Literal["float32", "float32_textbook", "float64", "bfloat16"]
 
 
 class Section(BaseModel):
@@ -182,7 +182,7 @@ class TrainConfig(Section):
         "generalised", "generalised or budget"
     )
     precision: Annotated[Precision, AnyCase] = key(
-        "float32", "float32, float32_textbook or float64"
+        "float32", "float32, float32_textbook, float64 or bfloat16"
     )
 
     @property

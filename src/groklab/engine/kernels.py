@@ -13,6 +13,7 @@ from groklab import engine
 from groklab.errors import InputError
 
 _BY_CPU_LEVEL = ("baseline", "avx2", "avx512")
+BFLOAT16 = "bfloat16"  # a precision, and the build that has it
 _SUFFIXES = (".so", ".dll", ".dylib")
 
 log = logging.getLogger(__name__)
@@ -67,10 +68,27 @@ def chosen_kernel() -> str | None:
     return wanted or (choices[-1] if choices else None)
 
 
+def has_bfloat16() -> bool:
+    build = library("avx512") if chosen_kernel() == "avx512" else None
+    return bool(build and build.groklab_cpu_has_bfloat16() and library(BFLOAT16))
+
+
+def kernel_for(precision: str) -> str | None:
+    if precision != BFLOAT16:
+        return chosen_kernel()
+    if not has_bfloat16():
+        raise InputError(
+            "train.precision=bfloat16 needs groklab's kernel on a CPU with AVX-512 BF16, such as "
+            "AMD's Zen 4 or Intel's Sapphire Rapids. Use float32 here."
+        )
+    return BFLOAT16
+
+
 def use_threads(count: int) -> None:
     """The kernel gives the same bits on any number of threads."""
-    if (kernel := chosen_kernel()) and (build := library(kernel)):
-        build.groklab_set_threads(count)
+    for kernel in filter(None, [chosen_kernel(), has_bfloat16() and BFLOAT16]):
+        if build := library(kernel):
+            build.groklab_set_threads(count)
 
 
 def square_into(matrix: NDArray[np.float32], out: NDArray[np.float32]) -> None:

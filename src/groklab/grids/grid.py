@@ -14,6 +14,7 @@ from groklab.grids.resolving import lenient_config
 from groklab.grids.sources import forget_sources
 from groklab.models.architecture import ModelEntry
 from groklab.models.registry import sized
+from groklab.optimisers.registry import optimiser_of
 from groklab.tasks.build import build_table, is_dataset, outline_of
 from groklab.tasks.dataset import Signature
 
@@ -27,6 +28,11 @@ def _checked_entry(model: ModelConfig, signature: Signature) -> ModelEntry:
     architecture = sized(model, signature)
     architecture.check()
     return architecture.entry
+
+
+def _uses_kernel(config: Config) -> bool:
+    model = sized(config.model, outline_of(config.task).signature)
+    return model.can_use_kernel and bool(optimiser_of(config.optimizer).optax)
 
 
 def _check(config: Config) -> None:
@@ -44,6 +50,11 @@ def _check(config: Config) -> None:
         raise InputError(
             "measure.restricted_loss needs a task whose target depends on (a + b) mod p alone, "
             "such as modadd."
+        )
+    if config.train.precision == "bfloat16" and not _uses_kernel(config):
+        raise InputError(
+            "train.precision=bfloat16 is the kernel's, and this run would not use the kernel. "
+            "It needs a built-in token model without dropout, and no PyTorch optimiser."
         )
     if config.intervention.label_noise and signature.regression:
         raise InputError("intervention.label_noise changes classes, and these targets are numbers.")

@@ -1,4 +1,8 @@
 // Exposes the kernel to XLA, and tells Python which builds of it this CPU can run.
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "attention.h"
 #include "fold.h"
 #include "product.h"
@@ -108,6 +112,16 @@ GROKLAB_EXPORT int groklab_cpu_level() {
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   return avx512 ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+// Given AVX-512. Older compilers' __builtin_cpu_supports does not know it.
+GROKLAB_EXPORT int groklab_cpu_has_bfloat16() {
+#if defined(__x86_64__)
+  unsigned features = 0, unused;
+  return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 5 & 1;
 #else
   return 0;
 #endif

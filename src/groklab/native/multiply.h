@@ -1,7 +1,7 @@
 // The product of matrices that are in cache.
 #pragma once
 
-#include "matrix.h"
+#include "factors.h"
 
 namespace groklab {
 
@@ -21,7 +21,7 @@ GROKLAB_INLINE inline void multiply_in_registers(View<Real> a, View<Real> b, Vie
     Vec<Real> right[kVectors];
     GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load(b[k] + v * kLanes<Real>);
     GROKLAB_UNROLL for (int i = 0; i < kRows; ++i) {
-      GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] += a(i, k) * right[v];
+      GROKLAB_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = add_product(sums[i][v], a(i, k), right[v]);
     }
   }
   const auto finish = [&](auto combine) GROKLAB_INLINE {
@@ -51,6 +51,7 @@ __attribute__((noinline)) void multiply_panel(View<Real> a, View<Real> b, View<R
 // Takes a * b to `out`. Both b and out are padded.
 template <class Real>
 void multiply(View<Real> a, View<Real> b, View<Real> out, Meet meet) {
+  pack_factors(a, b);
   in_pieces<kPanelVectors, kPanelVectors - 1, kPanelVectors / 2, 1>(b.vectors(), [&](auto vectors, int first) {
     const int column = first * kLanes<Real>, width = vectors * kLanes<Real>;
     multiply_panel<vectors()>(a, b.columns_from(column, width), out.columns_from(column, width), meet);

@@ -17,7 +17,7 @@ from groklab.engine.jax_backend.network import network_of
 from groklab.engine.jax_backend.objective import Rows, Score, rows_of
 from groklab.engine.jax_backend.program import Program, State, Vectorised
 from groklab.engine.jax_backend.update import rates_of
-from groklab.engine.kernels import chosen_kernel
+from groklab.engine.kernels import kernel_for
 from groklab.engine.provenance import CPU, jax_provenance
 from groklab.models.initial import initial_weights
 from groklab.models.x64 import enable_x64
@@ -70,7 +70,7 @@ class JaxBackend:
         self, configs: Sequence[Config], states: Sequence[Arrays | None], device: Device
     ) -> None:
         name = _device_name(device)
-        self.program = Program.of(configs[0], chosen_kernel())
+        self.program = Program.of(configs[0], kernel_for(configs[0].train.precision))
         self.provenance = jax_provenance(self.program.objective.kernel, name)
         self._configs, self._is_x64 = configs, configs[0].train.dtype == "float64"
         self._data: list[Data] = []
