@@ -12,7 +12,7 @@ from groklab.engine.loop import advance
 from groklab.models.fold import fold_outputs
 from groklab.models.forward_pass import Pass
 from groklab.models.registry import architecture_of
-from groklab.report.text import TextTable
+from groklab.runs.tables import TextTable
 from groklab.tasks.build import build_table
 
 TILE = 48

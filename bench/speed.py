@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from groklab.cli.output import print_table
 from groklab.engine.kernels import available_kernels
-from groklab.report.text import TextTable
+from groklab.runs.tables import TextTable
 from groklab.sweeps.worker import ONE_CORE
 
 ONE_THREAD = ONE_CORE | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

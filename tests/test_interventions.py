@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from groklab.engine.measures import fourier_concentration, spectral_entropy
 
 import groklab
 from groklab.engine.jax_backend.losses import LOSSES
 from groklab.engine.loop import advance
-from groklab.engine.measures import fourier_concentration, spectral_entropy
 from groklab.models.initial import initial_weights
 from groklab.models.registry import architecture_of
 from groklab.models.x64 import enable_x64

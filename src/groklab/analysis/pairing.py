@@ -77,3 +77,10 @@ def compare_pairs(pairs: Sequence[tuple[Member, Member]]) -> dict[str, float]:
     ratio = low if low == high else math.nan
     found = ratio, low, high, len(pairs), faster, slower, len(pairs) - ordered, p_value
     return dict(zip(FIGURES, found, strict=True))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted for testing them all."""
+    order = np.argsort(p_values)
+    adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
+    return [min(1.0, float(p)) for p in adjusted[np.argsort(order)]]

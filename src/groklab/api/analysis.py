@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from groklab.analysis.pairing import Member, compare_pairs, pair_up
+from groklab.analysis.pairing import Member, compare_pairs, holm, pair_up
 from groklab.analysis.transformer_lens import for_lens
+from groklab.api.inside import with_columns
 from groklab.engine.choosing import network_at
 from groklab.errors import InputError
 from groklab.files import check_output_path, user_path
 from groklab.grids.resolving import to_config
-from groklab.report.curves import curves_figure
-from groklab.report.figures import save_figure
+from groklab.report.curves import check_count, curves_figure
+from groklab.report.figures import (
+    COLUMN,
+    FIGURE_SUFFIXES,
+    PAGE,
+    SCREEN,
+    lettering,
+    save_figure,
+    width_for,
+)
+from groklab.report.outcomes import ON_SCREEN, outcome_figure
 from groklab.report.phases import phase_figure
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.runs.trace import finite_or_none
 from groklab.runs.weights import write_weights
-from groklab.tasks.dataset import checked_inputs
+from groklab.studies.hypotheses.formulas import columns_in, names_in
+from groklab.studies.hypotheses.quantities import QUANTITIES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,30 +49,85 @@ def _finished(runs: Run | Iterable[Run]) -> list[Run]:
     return [run for run in chosen if run.status != "crashed"]
 
 
+def _as_formula(text: str) -> str:
+    """The bare name of a column stands for its last value."""
+    is_name = re.fullmatch(r"[\w./-]+", text) and text.lower() not in QUANTITIES
+    return f"at({text!r}, steps)" if is_name else text
+
+
+def _outcome_figure(runs: list[Run], x: str, y: Sequence[str], inches: float) -> Figure:
+    if len(y) > 1:
+        raise InputError("A figure against x shows one y.")
+    names_in(x, QUANTITIES)  # refuses an unknown key before anything is replayed
+    formula = _as_formula(y[0] if y else "t_gen")
+    if columns := sorted(columns_in(formula, QUANTITIES) | columns_in(x, QUANTITIES)):
+        runs = with_columns(runs, columns)
+    return outcome_figure(runs, x, formula, inches)
+
+
 def plot(
     runs: Run | Iterable[Run],
     path: str | Path | None = None,
     *,
     bands: bool = False,
     phase: tuple[str, str] | None = None,
+    x: str | None = None,
+    y: str | Sequence[str] = (),
+    width: float | str | None = None,
 ) -> Figure:
     """Draw curves, and save them if given a .png, .pdf or .svg path.
 
-    `bands` draws each cell's median with the range of its seeds. `phase` names two keys, and
-    draws a phase diagram over them instead.
+    `y` names the measures or logged columns to draw instead of the usual ones, and `bands` draws
+    each cell's median with the range of its seeds. With `x`, a key, it draws t_gen or the outcome
+    `y` against that. `phase` names two keys for a phase diagram.
+    `width` is "column", "page" or inches.
+
+    Example: plot(runs, "slope.pdf", x="optimizer.weight_decay")
     """
-    chosen = _finished(runs)
+    chosen, columns = _finished(runs), [y] if isinstance(y, str) else list(y or ())
+    file = None if path is None else user_path(path)
     if not chosen:
         raise InputError("There are no runs to plot. `groklab runs` lists what the store holds.")
-    figure = phase_figure(chosen, *phase) if phase else curves_figure(chosen, bands=bands)
-    if path is not None:
-        save_figure(figure, user_path(path))
+    if (phase and (x or columns)) or (x and bands):
+        raise InputError("Choose one of phase, x and bands. A phase diagram takes no y.")
+    if file:
+        check_output_path(file, FIGURE_SUFFIXES)
+    is_one_panel = x or phase or len(columns) == 1
+    inches = width_for(width, file, *((ON_SCREEN, COLUMN) if is_one_panel else (SCREEN, PAGE)))
+    with lettering(inches):
+        if phase:
+            figure = phase_figure(chosen, *phase, inches)
+        elif x:
+            figure = _outcome_figure(chosen, x, columns, inches)
+        else:
+            check_count(chosen)
+            chosen = with_columns(chosen, columns) if columns else chosen
+            figure = curves_figure(chosen, bands=bands, only=columns, width=inches)
+    if file:
+        save_figure(figure, file)
     return figure
 
 
-def compare_runs(control: Iterable[Run], treated: Iterable[Run]) -> dict[str, Any]:
-    """The median ratio of treated to control t_gen over pairs of equal seeds, and a sign test."""
-    arms = _finished(control), _finished(treated)
+@overload
+def compare_runs(control: Iterable[Run], treated: Iterable[Run]) -> dict[str, Any]: ...
+@overload
+def compare_runs(
+    control: Iterable[Run], treated: Iterable[Run], another: Iterable[Run], /, *more: Iterable[Run]
+) -> list[dict[str, Any]]: ...
+def compare_runs(control: Iterable[Run], treated: Iterable[Run], *more: Iterable[Run]) -> Any:
+    """The median ratio of treated to control t_gen over pairs of equal seeds, and a sign test.
+
+    With more arms it gives a list, of each against the control, with Holm's `p_adjusted`.
+    """
+    control = _finished(control)
+    found = [_compare(control, _finished(arm)) for arm in (treated, *more)]
+    adjusted = holm([each["p_value"] for each in found])
+    return (
+        [f | {"p_adjusted": p} for f, p in zip(found, adjusted, strict=True)] if more else found[0]
+    )
+
+
+def _compare(*arms: list[Run]) -> dict[str, Any]:
     if len({run.time_unit for arm in arms for run in arm}) > 1:
         raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
     first, second = ([Member(r.settings, r) for r in arm] for arm in arms)
@@ -91,7 +158,7 @@ def export_weights(
     check_output_path(user_path(path), [".safetensors"])
     store = as_store(store)
     run, weights = store.get(id), store.weights(id, at)
-    config = run.config
+    config = dict(run.config)
     if transformer_lens:
         config, weights = for_lens(run, weights)
     write_weights(user_path(path), weights, {"run": run.id, "config": json.dumps(config)})
@@ -108,4 +175,4 @@ def logits(
     """The outputs [rows, classes] that saved weights give for rows of inputs."""
     store = as_store(store)
     network = network_at(to_config(store.get(id).settings), store.weights(id, at))
-    return network.logits(checked_inputs(np.asarray(operands), network.data.signature))
+    return network.logits(operands)

@@ -2,6 +2,7 @@
 
 from groklab.api.analysis import compare_runs, export_weights, logits, plot
 from groklab.api.importing import import_logs
+from groklab.api.inside import explain, measure, network
 from groklab.api.plugins import register_model, register_optimizer, register_task
 from groklab.api.prediction import (
     compare_theories,
@@ -12,14 +13,18 @@ from groklab.api.prediction import (
     predict,
 )
 from groklab.api.recorder import Recorder
+from groklab.api.searching import find
 from groklab.api.study import Study, replicate
 from groklab.api.training import check, list_tasks, presets, sweep, train
 from groklab.errors import GroklabError, InputError, Refusal
+from groklab.networks.network import Network
+from groklab.networks.registry import register_measure
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.runs.store import Store
 from groklab.studies.hypotheses.statistics import register_statistic
 from groklab.studies.verification import Verification
+from groklab.sweeps.searching import Boundary
 from groklab.tasks.dataset import Dataset
 from groklab.theories.answering.predicting import FittedTheory, Prediction
 from groklab.theories.inputs import Inputs
@@ -27,11 +32,13 @@ from groklab.theories.registry import register_theory
 from groklab.theories.theory import Theory
 
 __all__ = [
+    "Boundary",
     "Dataset",
     "FittedTheory",
     "GroklabError",
     "InputError",
     "Inputs",
+    "Network",
     "Prediction",
     "Recorder",
     "Refusal",
@@ -45,16 +52,21 @@ __all__ = [
     "compare_runs",
     "compare_theories",
     "describe_task",
+    "explain",
     "export_weights",
+    "find",
     "fit_theory",
     "import_logs",
     "list_tasks",
     "list_theories",
     "logits",
+    "measure",
+    "network",
     "plan",
     "plot",
     "predict",
     "presets",
+    "register_measure",
     "register_model",
     "register_optimizer",
     "register_statistic",

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from groklab.config.overrides import Override, load_source, parse_overrides
+from groklab.api.watching import Watch
+from groklab.config.moments import When
+from groklab.config.overrides import Axes, Override, load_source, parse_overrides
 from groklab.config.presets import DEFAULT_PRESET, PRESETS
 from groklab.config.schema import Config
 from groklab.engine.backend import Device
@@ -31,15 +33,20 @@ Spec = Override | Path
 """A preset's name or a TOML file (first, and optional), "key=value", or {key: value}."""
 
 
-def configs_of(
-    specs: Iterable[Spec], *, single: bool = False, keep_failed: bool = False
-) -> list[Config]:
+def axes_of(specs: Iterable[Spec]) -> tuple[Axes, Axes]:
+    """The preset's or the file's, and the overrides."""
     first, *rest = [*specs] or [DEFAULT_PRESET]
     is_override = isinstance(first, str) and "=" in first and not first.lower().endswith(".toml")
     if is_override or not isinstance(first, str | Path):
         first, rest = DEFAULT_PRESET, [first, *rest]
     base = load_source(first)
-    overrides = parse_overrides(str(spec) if isinstance(spec, Path) else spec for spec in rest)
+    return base, parse_overrides(str(spec) if isinstance(spec, Path) else spec for spec in rest)
+
+
+def configs_of(
+    specs: Iterable[Spec], *, single: bool = False, keep_failed: bool = False
+) -> list[Config]:
+    base, overrides = axes_of(specs)
     for key, values in (base | overrides).items():
         if single and len(values) > 1:
             raise InputError(f"{key} has {len(values):,} values. Give one, or use `groklab sweep`.")
@@ -52,18 +59,28 @@ def run_configs(
     hardware: Hardware,
     force: bool,
     progress: bool,
+    watch: Watch | None = None,
 ) -> Runs:
     store = as_store(store)
+    configs = watch.applied_to(configs) if watch else configs
     with progress_display(progress) as observer:
-        return train_missing(
+        runs = train_missing(
             configs, store, hardware, force=force, observer=observer, cost=expected_seconds
         )
+    if watch:
+        watch.complete(runs, hardware, progress)
+    return runs
 
 
 def run_config(
-    config: Config, store: Store | str | Path, hardware: Hardware, force: bool, progress: bool
+    config: Config,
+    store: Store | str | Path,
+    hardware: Hardware,
+    force: bool,
+    progress: bool,
+    watch: Watch | None = None,
 ) -> Run:
-    (run,) = run_configs([config], store, hardware, force, progress)
+    (run,) = run_configs([config], store, hardware, force, progress, watch)
     if run.status == "crashed":
         raise GroklabError(f"Run {run.id} crashed. {run.error}")
     return run
@@ -75,13 +92,19 @@ def train(
     device: Device = "cpu",
     force: bool = False,
     progress: bool = True,
+    snapshots: When | None = None,
+    measures: str | Iterable[str] = (),
 ) -> Run:
     """Train one run, or fetch it if the store has it. Raises GroklabError if it crashes.
+
+    `snapshots` and `measures` are taken as it trains, which saves `network` and `measure` a replay.
 
     Example: train("transformer", {"optimizer.weight_decay": 3}, "seed=1")
     """
     (config,) = configs_of(specs, single=True)
-    return run_config(config, store, Hardware(device=device), force, progress)
+    return run_config(
+        config, store, Hardware(device=device), force, progress, Watch.of(snapshots, measures)
+    )
 
 
 def sweep(
@@ -92,6 +115,8 @@ def sweep(
     client: Any = None,
     force: bool = False,
     progress: bool = True,
+    snapshots: When | None = None,
+    measures: str | Iterable[str] = (),
 ) -> Runs:
     """Train every combination that the store lacks, on all cores unless `jobs` says otherwise.
 
@@ -101,7 +126,8 @@ def sweep(
     Example: sweep("mlp", {"optimizer.weight_decay": [0.3, 1]}, "seed=0..2")
     """
     configs = configs_of(specs, keep_failed=True)
-    runs = run_configs(configs, store, Hardware(jobs, device, client), force, progress)
+    watch = Watch.of(snapshots, measures)
+    runs = run_configs(configs, store, Hardware(jobs, device, client), force, progress, watch)
     for message in crash_messages(runs):
         log.warning("%s", message)
     return runs

@@ -1,7 +1,7 @@
 """groklab compare and weights."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -19,30 +19,34 @@ app = Typer()
 @app.command()
 def compare(
     arms: Annotated[
-        str, Argument(metavar="KEY=CONTROL,TREATED", help="Such as intervention.grokfast=0,2.")
+        str, Argument(metavar="KEY=CONTROL,TREATED,...", help="Such as intervention.grokfast=0,2.")
     ],
     filters: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...")] = None,
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
-    """Compare t_gen between two values of a key, pairing runs by seed."""
+    """Compare t_gen at each value of a key with the first, pairing runs by seed."""
     key, _, text = arms.partition("=")
     names = [f"{key}={value}" for value in split_values(text)]
-    if len(set(names)) != 2:
-        raise InputError(f"{arms} must give two values, such as intervention.grokfast=0,2.")
+    if not 2 <= len(names) == len(set(names)):
+        raise InputError(f"{arms} must give two values or more, such as intervention.grokfast=0,2.")
     runs = Store(store).runs(*filters or [])
     chosen = [runs.where(name) for name in names]
     for name, arm in zip(names, chosen, strict=True):
         if not arm:
             wanted = " ".join([name, *(filters or [])])
             raise InputError(f"No run in {store} has {wanted}. `groklab runs` lists what it holds.")
-    found = api.compare_runs(*chosen)
-    print_json(found) if as_json else print(comparison_text(found, *names))
+    found: Any = api.compare_runs(*chosen)
+    if len(chosen) == 2:
+        return print_json(found) if as_json else print(comparison_text(found, *names))
+    found = [{"arm": name} | each for name, each in zip(names[1:], found, strict=True)]
+    texts = (comparison_text(each, names[0], each["arm"]) for each in found)
+    return print_json(found) if as_json else print(*texts, sep="\n\n")
 
 
 @app.command()
 def weights(
-    id: Annotated[str, Argument(metavar="ID", help="A run trained with measure.save_weights.")],
+    id: Annotated[str, Argument(metavar="ID", help="A run with a snapshot at that step.")],
     out: Annotated[Path, Option(metavar="FILE.safetensors")],
     at: Annotated[str, Option(metavar="STEP", help="A step, or mem, gen or end.")] = "end",
     transformer_lens: Annotated[

@@ -8,7 +8,7 @@ from groklab.cli.options import AsJson, Specs
 from groklab.cli.output import print_json, print_table
 from groklab.config.keys import flatten
 from groklab.config.presets import PRESETS
-from groklab.report.text import TextTable, text_of
+from groklab.runs.tables import TextTable, text_of
 from groklab.tasks.build import task_rows
 
 app = Typer()

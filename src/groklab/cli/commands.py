@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
 
-from groklab.cli import analysis, catalogue, importing, prediction, runs, studies, training
+from groklab.cli import analysis, catalogue, importing, inside, prediction, runs, studies, training
 from groklab.files import user_path
 from groklab.plugins.loading import load_plugin
 
@@ -19,7 +19,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, runs, importing, analysis, studies, prediction, catalogue):
+for group in (training, runs, importing, inside, analysis, studies, prediction, catalogue):
     app.add_typer(group.app)
 
 

@@ -10,8 +10,8 @@ from groklab.cli.options import AsJson
 from groklab.cli.output import print_json, print_table
 from groklab.config.presets import PRESETS
 from groklab.errors import InputError
-from groklab.report.text import run_table
 from groklab.runs.store import DEFAULT_STORE
+from groklab.runs.tables import run_table
 
 app = Typer()
 

@@ -31,3 +31,14 @@ Force = Annotated[bool, Option("--force", help="Train again even if the store ha
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone on stdout.")]
 MemThreshold = Annotated[float | None, Option(help="Read t_mem at this training accuracy instead.")]
 GenThreshold = Annotated[float | None, Option(help="Read t_gen at this test accuracy instead.")]
+Width = Annotated[
+    str | None,
+    Option(metavar="column|page|INCHES", help="A PDF or SVG is sized for a journal by default."),
+]
+Snapshots = Annotated[
+    str | None,
+    Option(metavar="STEPS", help="Keep the weights at these, such as log or 0,500,gen."),
+]
+Measures = Annotated[
+    list[str] | None, Option("--measure", metavar="NAME", help="Take this measure while training.")
+]

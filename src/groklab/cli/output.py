@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from typer import Exit
 
-from groklab.report.text import TextTable
 from groklab.runs.run import Run, crash_messages
+from groklab.runs.tables import TextTable
 
 
 def print_json(content: Any) -> None:

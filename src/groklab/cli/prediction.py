@@ -15,9 +15,9 @@ from groklab.report.scores import (
     leaderboard_table,
     prediction_text,
 )
-from groklab.report.text import TextTable
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store
+from groklab.runs.tables import TextTable
 from groklab.theories.answering.predicting import shipped
 from groklab.theories.registry import THEORIES
 

@@ -6,27 +6,30 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from groklab.api import analysis as api
-from groklab.cli.options import AsJson, GenThreshold, MemThreshold, StorePath
+from groklab.cli.options import AsJson, GenThreshold, MemThreshold, StorePath, Width
 from groklab.cli.output import print_json, print_table, tell
 from groklab.errors import InputError
-from groklab.report.text import cell_table, run_description, run_table, text_of
+from groklab.report.text import run_description
 from groklab.runs.cells import cell_rows
 from groklab.runs.collection import Runs
-from groklab.runs.export import export_table
 from groklab.runs.store import DEFAULT_STORE, Store, writable
+from groklab.runs.tables import cell_table, run_table, text_of
 
 app = Typer()
 
-FILTER_HELP = "Filters on config keys or outcomes, such as task.p=31,59 status=generalised."
+FILTER_HELP = "Filters on config keys or outcomes, such as task.p=31,59 't_gen<2000'."
 
 
-def _select(store: Path, words: list[str], mem: float | None, gen: float | None) -> Runs:
-    """Words with "=" are filters, and the rest are ids."""
-    ids = [word for word in words if "=" not in word]
+def select_runs(
+    store: Path, words: list[str], mem: float | None = None, gen: float | None = None
+) -> Runs:
+    """Words with "=", "<" or ">" are filters, and the rest are ids."""
+    filters = [word for word in words if set(word) & set("=<>")]
+    ids = [word for word in words if word not in filters]
     runs = Runs(map(Store(store).get, ids)) if ids else writable(store).runs()
     if mem is not None or gen is not None:
         runs = runs.with_thresholds(mem, gen)
-    return runs.where(*(word for word in words if "=" in word))
+    return runs.where(*filters)
 
 
 @app.command()
@@ -39,7 +42,7 @@ def runs(
         bool, Option("--cells", help="Print means over seeds, as sweep does.")
     ] = False,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Export to a .csv, .json or .parquet file.")
+        Path | None, Option(metavar="FILE", help="Export to .csv, .json, .parquet, .tex or .md.")
     ] = None,
     traces: Annotated[bool, Option("--traces", help="Export or print the traces too.")] = False,
     mem_threshold: MemThreshold = None,
@@ -53,9 +56,9 @@ def runs(
         raise InputError("`groklab runs show` takes one run id. `groklab runs` lists them.")
     if traces and (cells or not (out or as_json)):
         raise InputError("--traces needs --out FILE or --json, and does not go with --cells.")
-    chosen = _select(store, words[show:], mem_threshold, gen_threshold)
+    chosen = select_runs(store, words[show:], mem_threshold, gen_threshold)
     if out:
-        export_table(chosen.cells if cells else chosen.traces if traces else chosen.table, out)
+        chosen.export(out, traces=traces, cells=cells)
         tell(f"Wrote {out}, from {len(chosen):,} run(s).")
     if as_json and cells:
         print_json(cell_rows(chosen))
@@ -87,11 +90,18 @@ def plot(
         tuple[str, str] | None,
         Option(metavar="KEY KEY", help="Draw a phase diagram over two swept keys."),
     ] = None,
+    x: Annotated[
+        str | None, Option("--x", metavar="KEY", help="Draw an outcome against this, with a slope.")
+    ] = None,
+    y: Annotated[
+        list[str] | None,
+        Option("--y", metavar="NAME", help="A measure or column. With --x, an outcome: t_gen."),
+    ] = None,
+    width: Width = None,
     mem_threshold: MemThreshold = None,
     gen_threshold: GenThreshold = None,
 ) -> None:
-    """Draw the curves of stored runs, or their phase diagram."""
-    api.plot(
-        _select(store, words or [], mem_threshold, gen_threshold), out, bands=bands, phase=phase
-    )
+    """Draw stored runs: their curves, an outcome against a key, or a phase diagram."""
+    chosen = select_runs(store, words or [], mem_threshold, gen_threshold)
+    api.plot(chosen, out, bands=bands, phase=phase, x=x, y=y or (), width=width)
     print(out)

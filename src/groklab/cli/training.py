@@ -8,14 +8,26 @@ from typer import Exit, Option, Typer
 from groklab.api import training as api
 from groklab.api.analysis import plot as draw
 from groklab.api.prediction import plan
-from groklab.cli.options import AsJson, Force, Jobs, OnDevice, Scheduler, Specs, StorePath
+from groklab.api.watching import Watch
+from groklab.cli.options import (
+    AsJson,
+    Force,
+    Jobs,
+    Measures,
+    OnDevice,
+    Scheduler,
+    Snapshots,
+    Specs,
+    StorePath,
+)
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
 from groklab.files import check_output_path, user_path
 from groklab.report.curves import MAX_PLOTTED_RUNS
 from groklab.report.figures import FIGURE_SUFFIXES
 from groklab.report.scores import plan_table
-from groklab.report.text import cell_table, check_table, run_description
+from groklab.report.text import check_table, run_description
 from groklab.runs.store import DEFAULT_STORE
+from groklab.runs.tables import cell_table
 from groklab.sweeps.pools import Hardware
 
 app = Typer()
@@ -28,11 +40,14 @@ def train(
     jobs: Jobs = None,
     device: OnDevice = "cpu",
     force: Force = False,
+    snapshots: Snapshots = None,
+    measures: Measures = None,
     as_json: AsJson = False,
 ) -> None:
     """Train one run, and print its milestones."""
     configs = api.configs_of(specs or [], single=True)
-    (run,) = api.run_configs(configs, store, Hardware(jobs, device), force, True)
+    watch = Watch.of(snapshots, measures or ())
+    (run,) = api.run_configs(configs, store, Hardware(jobs, device), force, True, watch)
     if as_json:
         print_json(run.to_dict())
     elif run.status != "crashed":
@@ -48,6 +63,8 @@ def sweep(
     device: OnDevice = "cpu",
     scheduler: Scheduler = None,
     force: Force = False,
+    snapshots: Snapshots = None,
+    measures: Measures = None,
     plot: Annotated[
         Path | None,
         Option(metavar="FILE", help="Where the curves go. Without --json, sweep.png in the store."),
@@ -65,7 +82,8 @@ def sweep(
     if plot:
         check_output_path(plot, FIGURE_SUFFIXES)
     configs = api.configs_of(specs or [], keep_failed=True)
-    runs = api.run_configs(configs, store, Hardware(jobs, device, scheduler), force, True)
+    watch = Watch.of(snapshots, measures or ())
+    runs = api.run_configs(configs, store, Hardware(jobs, device, scheduler), force, True, watch)
     if as_json:
         print_json([run.to_dict() for run in runs])
     else:

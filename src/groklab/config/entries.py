@@ -67,7 +67,7 @@ class Registry(Mapping[str, E], Generic[E]):
             key = f"{self.section}.{keyword}"
             if keyword in entry.options and keywords.count(keyword) > 1:
                 raise InputError(f"Two keywords of {name} would both be {key}. Rename one.")
-            if keyword in RESERVED[self.section]:
+            if keyword in RESERVED.get(self.section, ()):
                 log.warning(
                     "%s is groklab's own key, so %s's keyword keeps its default.", key, name
                 )

@@ -86,3 +86,20 @@ def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         (sections.setdefault(section, {}) if section else sections)[name] = value
     return sections
+
+
+class NestedSettings(dict[str, Any]):
+    """A nested config that also answers to flat keys, such as "optimizer.lr"."""
+
+    def __missing__(self, key: str) -> Any:
+        return (OPTIONS | flatten(self))[key]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or key in flatten(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Saved in a user's own checkpoint, it loads without groklab."""
+        return dict, (dict(self),)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self or key in OPTIONS else default

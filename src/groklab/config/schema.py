@@ -24,6 +24,7 @@ from groklab.config.fields import (
     key,
     whole,
 )
+from groklab.config.moments import Moments
 from groklab.files import digest
 
 MAX_SEED = 2**32 - 1
@@ -233,6 +234,7 @@ class Config(BaseModel):
     measure: MeasureConfig
     seed: Int = whole(0, 0, MAX_SEED)
     split_seed: Int = whole(0, 0, MAX_SEED)
+    snapshots: Moments = Moments()  # not a key, so it is neither stored nor part of the id
 
     def resolved(self) -> dict[str, Any]:
         """The nested values that are stored."""

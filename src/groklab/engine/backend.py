@@ -1,13 +1,12 @@
 """What the training loop needs from a library that takes the steps."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from groklab.errors import InputError
-from groklab.models.architecture import Architecture
+from groklab.networks.network import Network
 from groklab.runs.checkpoint import Arrays
-from groklab.tasks.dataset import Array, Data
+from groklab.tasks.dataset import Data
 
 Device = Literal["cpu", "gpu"]
 
@@ -23,18 +22,6 @@ class Scores(NamedTuple):
     test_right: float
     weight_norm: float
     grad_norm: float  # on the whole training split
-
-
-@dataclass(frozen=True)
-class Network:
-    """A model at one step, in NumPy's terms whichever backend trains it. It has no dropout."""
-
-    model: Architecture
-    data: Data
-    weights: Arrays  # with buffers, such as BatchNorm's
-    trained: Sequence[str]  # the names among them that the optimiser moves
-    logits: Callable[[Array], Array]
-    features: Callable[[Array], Array] | None = None  # what the last matrix reads
 
 
 class Backend(Protocol):

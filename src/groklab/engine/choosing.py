@@ -1,13 +1,15 @@
 """Which backend trains a config. Only that one's library is imported."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 
 from groklab.config.schema import Config
-from groklab.engine.backend import Backend, Device, Network
+from groklab.engine.backend import Backend, Device
 from groklab.errors import InputError
 from groklab.models.plugin import is_torch_module
 from groklab.models.registry import architecture_of
+from groklab.networks.network import Network
 from groklab.optimisers.registry import optimiser_of
 from groklab.plugins.calling import TORCH_HINT
 from groklab.runs.checkpoint import Arrays
@@ -37,10 +39,14 @@ def open_backend(
     return TorchBackend(configs[0], states[0], device)
 
 
+def starting_network(config: Config) -> Network:
+    if is_torch_module(architecture_of(config)):
+        from groklab.engine.torch_backend.forward import starting_network as start
+    else:
+        from groklab.engine.jax_backend.forward import starting_network as start
+    return replace(start(config), step=0)
+
+
 def network_at(config: Config, weights: Arrays) -> Network:
     """The model with weights that a run saved."""
-    if is_torch_module(architecture_of(config)):
-        from groklab.engine.torch_backend.learner import saved_network
-    else:
-        from groklab.engine.jax_backend.network import saved_network
-    return saved_network(config, weights)
+    return replace(starting_network(config), weights=weights, step=None)

@@ -5,8 +5,9 @@ from typing import Any
 
 from groklab.config.schema import Config
 from groklab.engine import schedule
-from groklab.engine.backend import Backend, Network, Scores
-from groklab.engine.measures import measures_of
+from groklab.engine.backend import Backend, Scores
+from groklab.engine.logged_measures import logged_measures
+from groklab.networks.network import Network
 from groklab.runs.checkpoint import Arrays, Checkpoint
 from groklab.runs.outcome import blew_up, milestones_of
 from groklab.runs.trace import TRACE_KEYS, rounded
@@ -32,9 +33,12 @@ class Logbook:
         for name, milestone in self._milestones.items():
             self._reached.setdefault(name, milestone.first_step(self._trace))
         self._provenance = _provenance(backend.provenance, start)
-        self._measures = measures_of(config, self._provenance.get("key_frequencies"))
-        self._save_at = set((config.measure.save_weights or "").split())
-        self._save_steps = sorted(int(label) for label in self._save_at if label.isdigit())
+        self._measures = logged_measures(config, self._provenance.get("key_frequencies"))
+        # measure.save_weights names a file by its label, and a snapshot goes by its step.
+        self._labels = set((config.measure.save_weights or "").split())
+        steps = config.snapshots.steps_up_to(config.train.steps)
+        self._labels.update(map(str, steps))
+        self._save_steps = sorted(int(label) for label in self._labels if label.isdigit())
         self._saved: dict[str, Arrays] = {}
         self._plan()
 
@@ -76,8 +80,10 @@ class Logbook:
         )
 
     def _save_weights(self, label: str) -> None:
-        if label in self._save_at:
+        if label in self._labels:
             self._saved[label] = self.network().weights
+        elif label in self.config.snapshots.milestones:
+            self._saved[str(self.step)] = self.network().weights
 
     def _log(self, scores: Scores) -> None:
         data = self._backend.data(self._lane)

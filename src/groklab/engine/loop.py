@@ -10,7 +10,7 @@ from groklab.config.schema import Config
 from groklab.engine.backend import Backend, Device
 from groklab.engine.choosing import open_backend
 from groklab.engine.logbook import Logbook
-from groklab.engine.measures import key_frequencies
+from groklab.networks.fourier import LogitWaves
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.trace import TRACE_KEYS
 
@@ -49,7 +49,9 @@ class Loop:
 
     def _replay(self, book: Logbook, end: Checkpoint, seconds: float) -> Checkpoint:
         """Restricted loss needs the final model's frequencies, so the run is taken again."""
-        provenance = end.provenance | {"key_frequencies": key_frequencies(book.network())}
+        provenance = end.provenance | {
+            "key_frequencies": LogitWaves(book.network()).key_frequencies()
+        }
         provenance.pop("began_on", None)
         start = Checkpoint(0, end.last_step, 0.0, dict.fromkeys(TRACE_KEYS, ()), provenance, {})
         (again,) = self.advance([(book.config, start)], seconds)

@@ -20,6 +20,7 @@ from groklab.engine.choosing import open_backend
 from groklab.engine.provenance import code_hash
 from groklab.errors import InputError
 from groklab.files import digest
+from groklab.networks.network import forward_of
 from groklab.optimisers.entry import RATES
 from groklab.plugins.witness import SETUP, Witness, difference, recorded
 from groklab.tasks.build import whole_data
@@ -74,7 +75,9 @@ def _projected(array: Array) -> Array:
 
 def _first_weights(backend: Backend) -> Array:
     start = backend.network(0)
-    return _projected(np.concatenate([start.weights[name].ravel() for name in start.trained]))
+    return _projected(
+        np.concatenate([start.weights[name].ravel() for name in forward_of(start).trained])
+    )
 
 
 @np.errstate(all="ignore")  # a run that diverges says so itself

@@ -34,7 +34,7 @@ def _check(config: Config) -> None:
     entry = _checked_entry(config.model, signature)
     if measure.fourier and not entry.embedding:
         raise InputError("measure.fourier reads an embedding, so it needs a built-in token model.")
-    if measure.spectral_entropy and not entry.features:
+    if measure.spectral_entropy and config.model.plugin:
         raise InputError(
             "measure.spectral_entropy reads inside a model, so it needs a built-in one."
         )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -45,7 +46,6 @@ class ModelEntry(Entry):
 
     parameters: Callable[[Architecture], Iterable[Parameter]]
     logits: Callable[[Pass, Array], Array]
-    features: Callable[[Pass, Array], Array] | None = None  # what the last matrix reads
     draw: Callable[[Architecture, int], dict[str, NumpyArray]] | None = None  # instead of by init
     constants: Callable[[Architecture], dict[str, NumpyArray]] = lambda model: {}
     check: Callable[[ModelConfig], None] = lambda config: None
@@ -113,6 +113,16 @@ class Architecture:
     @property
     def outer_weights(self) -> frozenset[str]:
         return frozenset(p.name for p in self.parameters() if p.role in ("embedding", "readout"))
+
+    def embeddings(
+        self, shapes: Mapping[str, tuple[int, ...]], known: Collection[str] = ()
+    ) -> list[str]:
+        """The weights whose first rows stand for the tokens. A user's may show it by its name."""
+        if self.entry.embedding:
+            return [self.entry.embedding]
+        named = (n for n in shapes if n in known or re.search(r"(?<!un)emb|w_e$", n.lower()))
+        tables = (name for name in named if "pos" not in name.lower() and len(shapes[name]) == 2)
+        return [name for name in tables if 0 < self.tokens <= shapes[name][0]]
 
     def option(self, name: str) -> Any:
         return dict(self.options)[name]

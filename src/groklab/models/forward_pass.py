@@ -34,6 +34,7 @@ class Pass:
     ) -> None:
         self.model, self.kernel, self._key = model, kernel, dropout_key
         self.dtype = next(iter(weights.values())).dtype
+        self.noted: Weights = {}
         fixed = model.entry.constants(model)
         self.weights = weights | {name: jnp.asarray(a, self.dtype) for name, a in fixed.items()}
 
@@ -52,6 +53,11 @@ class Pass:
 
     def activate(self, x: Array) -> Array:
         return self.drop(ACTIVATIONS[self.model.activation](x))
+
+    def note(self, name: str, x: Array) -> Array:
+        """Offers x, which has a row for each input, as an activation. It costs training nothing."""
+        self.noted[name] = x
+        return x
 
     def drop(self, x: Array) -> Array:
         """Dropout while training, with a new mask at each call."""

@@ -27,18 +27,15 @@ def _mlp(
     parameters: Callable[[Architecture], Iterator[Parameter]],
     first_layer: Callable[[Pass, Array], Array],
 ) -> ModelEntry:
-    def features(net: Pass, inputs: Array) -> Array:
-        x = net.activate(first_layer(net, inputs) + net.bias("hidden0"))
-        for layer in range(1, net.model.layers):
-            x = net.activate(net.dense(f"hidden{layer}", x))
-        return x
+    def logits(net: Pass, inputs: Array) -> Array:
+        x = first_layer(net, inputs) + net.bias("hidden0")
+        for layer in range(net.model.layers):
+            name = f"hidden{layer}"
+            x = net.note(f"{name}.input", net.dense(name, x) if layer else x)
+            x = net.note("neurons", net.note(name, net.activate(x)))
+        return net.dense("readout", net.note("features", x))
 
-    return ModelEntry(
-        keys=_KEYS,
-        parameters=parameters,
-        features=features,
-        logits=lambda net, inputs: net.dense("readout", features(net, inputs)),
-    )
+    return ModelEntry(keys=_KEYS, parameters=parameters, logits=logits)
 
 
 def _token_mlp(

@@ -12,6 +12,8 @@ from groklab.errors import InputError, unknown
 
 MAX_LENGTH = 500
 
+QUOTE = '"'
+
 Lookup = Callable[[str], Any]
 
 SHARED_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -36,6 +38,8 @@ class Language:
     constant: Callable[[Any], Any]
     operators: Mapping[type[ast.AST], Callable[..., Any]]
     functions: Mapping[str, tuple[Collection[int], Callable[..., Any]]]  # with argument counts
+    # Functions whose first argument is a name in quotes, for which they get lookup(QUOTE + name).
+    readers: Collection[str] = ()
 
     def compile(self, text: str, names: Collection[str]) -> Callable[[Lookup], Any]:
         """A function from the names' values to the expression's. Anything unknown raises here."""
@@ -87,5 +91,13 @@ class Language:
                 counts, function = self.functions[name.lower()]
                 if len(arguments) not in counts:
                     raise InputError(f"{ast.unparse(node)!r} has the wrong number of arguments.")
-                return apply(function, *arguments)
+                if name.lower() not in self.readers:
+                    return apply(function, *arguments)
+                quoted = getattr(arguments[0], "value", None)
+                if not isinstance(quoted, str):
+                    raise InputError(
+                        f"{ast.unparse(node)!r} needs a column's name first, in quotes."
+                    )
+                rest = apply(lambda *values: values, *arguments[1:])
+                return lambda lookup: function(lookup(QUOTE + quoted), *rest(lookup))
         raise InputError(f"{ast.unparse(node)!r} is not allowed in an expression.")

@@ -41,3 +41,10 @@ def constants_of(function: Any) -> dict[str, str]:
                 seen.add(id(value))
                 waiting.append((f"{prefix}{name}.", value))
     return found
+
+
+def source_hash(function: Any) -> str | None:
+    try:
+        return digest(inspect.getsource(getattr(function, "func", function)))  # of a partial
+    except (OSError, TypeError):  # typed at a prompt, or not a plain function
+        return None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import base64
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from groklab.report.figures import figure_bytes
-from groklab.report.text import TextTable
+from groklab.runs.markup import markdown_table, markdown_text
+from groklab.runs.tables import TextTable
 
 if TYPE_CHECKING:
+    import pandas as pd
+    from markdown_it import MarkdownIt
     from matplotlib.figure import Figure
 
 
@@ -34,16 +36,44 @@ class Finding(NamedTuple):
     facts: dict[str, str]
 
 
+class Markdown(NamedTuple):
+    """Its Markdown is rendered. HTML in it stays text, and no image is fetched."""
+
+    text: str
+
+    def html(self) -> str:
+        return _parser(html=False).disable("image").render(self.text)  # type: ignore[no-any-return]
+
+    def safe_source(self) -> str:
+        """As it is, unless another renderer could find HTML, an image or a script's link in it."""
+        parser = _parser(html=True)
+        parser.validateLink = lambda url: True  # type: ignore[method-assign]
+        parts = [p for token in parser.parse(self.text) for p in (token, *(token.children or ()))]
+        has_markup = any(part.type in ("html_block", "html_inline", "image") for part in parts)
+        links = [str(part.attrs["href"]) for part in parts if "href" in part.attrs]
+        if has_markup or not all(map(_parser(html=False).validateLink, links)):
+            return self.text.replace("<", "&lt;").replace("[", "&#91;")
+        return self.text
+
+
 class Picture(NamedTuple):
     draw: Callable[[], Figure]
     caption: str
+    data: Callable[[], pd.DataFrame] | None = None
+    links: Mapping[str, str] = {}  # the path of each file that goes with it, by its label
 
     def data_url(self) -> str:
         encoded = base64.b64encode(figure_bytes(self.draw(), "png", dpi=110)).decode()
         return f"data:image/png;base64,{encoded}"
 
 
-Block = Heading | Paragraph | Bullets | Finding | TextTable | Picture
+Block = Heading | Paragraph | Markdown | Bullets | Finding | TextTable | Picture
+
+
+def _parser(*, html: bool) -> MarkdownIt:
+    from markdown_it import MarkdownIt
+
+    return MarkdownIt("commonmark", {"html": html}).enable("table")
 
 
 def to_html(title: str, blocks: Sequence[Block]) -> str:
@@ -59,30 +89,26 @@ def to_html(title: str, blocks: Sequence[Block]) -> str:
     return environment.get_template("report.html.jinja").render(title=title, blocks=kinds)
 
 
-_MARKUP = re.compile(r"[\\`*\[\]|$~#]|(?<!\w)_|_(?!\w)|^[-+=](?=[-+= ])")
-
-
-def _escaped(text: str) -> str:
-    text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return _MARKUP.sub(r"\\\g<0>", text)
-
-
 def _markdown_block(block: Block) -> str:
     match block:
         case Heading(text, level):
-            return f"{'#' * level} {_escaped(text)}"
+            return f"{'#' * level} {markdown_text(text)}"
         case Paragraph(text):
-            return "\n\n".join(map(_escaped, text.split("\n\n")))
+            return "\n\n".join(map(markdown_text, text.split("\n\n")))
         case Bullets(items):
-            return "\n".join(f"- {_escaped(item)}" for item in items)
+            return "\n".join(f"- {markdown_text(item)}" for item in items)
         case Finding(name, claim, label, facts):
-            lines = (f"- {key}: {_escaped(value)}" for key, value in facts.items())
-            return "\n".join([f"**{_escaped(name)}: {label}.** {_escaped(claim)}\n", *lines])
-        case TextTable(header, rows, note):
-            head, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in (header, *rows))
-            return "\n".join([head, "|---" * len(header) + "|", *body, "", _escaped(note)]).rstrip()
-        case _:
-            return ""  # figures are in the HTML alone
+            lines = (f"- {key}: {markdown_text(value)}" for key, value in facts.items())
+            return "\n".join(
+                [f"**{markdown_text(name)}: {label}.** {markdown_text(claim)}\n", *lines]
+            )
+        case Markdown():
+            return block.safe_source()
+        case TextTable():
+            return markdown_table(block)
+        case Picture(_, caption, _, links):  # the picture itself is in the HTML alone
+            named = ", ".join(f"[{label}]({path})" for label, path in links.items())
+            return f"Figure: {markdown_text(caption)} {named}"
 
 
 def to_markdown(title: str, blocks: Sequence[Block]) -> str:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from groklab.report.figures import literal, new_figure, plain_log_ticks, tidy
+from groklab.report.figures import COLOURS, literal, new_figure, plain_log_ticks, tidy
+from groklab.report.outcomes import draw_points
 from groklab.studies.documents import Document
 from groklab.studies.hypotheses.statistics import LineFit, Ratio
 from groklab.studies.protocol.schema import Hypothesis
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 COLUMNS = 3
-POINTS, PASSING = "#31688e", "#1a7f37"
+POINTS, PASSING = COLOURS[0], COLOURS[2]
 
 
 def can_draw(hypothesis: Hypothesis, result: Document) -> bool:
@@ -29,12 +30,12 @@ def can_draw(hypothesis: Hypothesis, result: Document) -> bool:
 
 
 def _column(result: Document, name: str) -> np.ndarray:
-    return np.array([run[name] for run in result["runs"] if run["defined"]])
+    return np.array([run.get(name, 0) for run in result["runs"] if run["defined"]])
 
 
 def _draw_fit(axes: Axes, fit: LineFit, result: Document) -> None:
     x, y = _column(result, "x"), _column(result, "y")
-    axes.plot(x, y, "o", color=POINTS, markersize=4, alpha=0.7)
+    draw_points(axes, x, y, _column(result, "side"), POINTS)
     slope, intercept = result["figures"]["slope"], result["figures"]["intercept"]
     ends = np.array([x.min(), x.max()])
     if fit.kind == "loglog_slope":

@@ -13,15 +13,22 @@ import numpy as np
 from groklab.config.keys import EXTRA, possible_key
 from groklab.errors import InputError
 from groklab.report.figures import literal, new_figure
-from groklab.report.text import text_of
 from groklab.runs.cells import sort_key, varying_keys
+from groklab.runs.outcome import is_comprehension
 from groklab.runs.run import Run, setting_of
+from groklab.runs.tables import text_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_ANNOTATED = 15
-FAILURES = {"memorised": "#f0c9a0", "underfit": "#d9d9d9", "diverged": "#c98b8b"}
+ANNOTATED_PER_INCH = 1.7
+FAILURES = {"memorised": "#f0c9a0", "underfit": "#d9d9d9", "diverged": "#a8577e"}
+_COMPREHENSION: dict[str, Any] = {
+    "hatch": "///",
+    "facecolor": "none",
+    "edgecolor": "#ffffff90",
+    "lw": 0,
+}
 
 
 def phase_of(runs: Sequence[Run]) -> float | str:
@@ -29,6 +36,12 @@ def phase_of(runs: Sequence[Run]) -> float | str:
     middle = median(math.inf if run.t_gen is None else run.t_gen for run in runs)
     failures = Counter(run.status for run in runs if run.t_gen is None)
     return middle if math.isfinite(middle) else failures.most_common(1)[0][0]
+
+
+def is_prompt(runs: Sequence[Run]) -> bool:
+    """Whether most seeds generalise without the delay that makes it grokking."""
+    prompt = [run.t_gen is not None and is_comprehension(run.t_mem, run.t_gen) for run in runs]
+    return 2 * sum(prompt) > len(runs)
 
 
 def _grid(runs: Sequence[Run], keys: list[str]) -> dict[tuple[Any, ...], list[Run]]:
@@ -46,11 +59,11 @@ def _grid(runs: Sequence[Run], keys: list[str]) -> dict[tuple[Any, ...], list[Ru
     return cells
 
 
-def phase_figure(runs: Sequence[Run], x_key: str, y_key: str) -> Figure:
+def phase_figure(runs: Sequence[Run], x_key: str, y_key: str, width: float) -> Figure:
     from matplotlib import colormaps
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import LogNorm, to_rgba
-    from matplotlib.patches import Patch
+    from matplotlib.patches import Patch, Rectangle
 
     keys = [k.lower() if k.lower().startswith(EXTRA) else possible_key(k) for k in (x_key, y_key)]
     cells = _grid(runs, keys)
@@ -60,7 +73,8 @@ def phase_figure(runs: Sequence[Run], x_key: str, y_key: str) -> Figure:
     scale = LogNorm(min(times), max(*times, 1.5 * min(times)))
     colours = ScalarMappable(scale, colormaps["viridis_r"])
 
-    figure = new_figure(min(12, 3.2 + 0.8 * len(xs)), min(9, 1.8 + 0.6 * len(ys)))
+    figure = new_figure(width, 0.8 * width + 0.4)
+    is_annotated = max(len(xs), len(ys)) <= ANNOTATED_PER_INCH * width
     axes = figure.subplots()
     image = np.ones((len(ys), len(xs), 4))
     for (x, y), phase in phases.items():
@@ -69,19 +83,25 @@ def phase_figure(runs: Sequence[Run], x_key: str, y_key: str) -> Figure:
         image[row, column] = (
             to_rgba(FAILURES[str(phase)]) if failed else colours.cmap(scale(max(1, phase)))
         )
-        if max(len(xs), len(ys)) <= MAX_ANNOTATED:
+        if is_prompt(cells[x, y]):
+            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, **_COMPREHENSION))
+        if is_annotated:
             count = f"{sum(run.t_gen is not None for run in cells[x, y])}/{len(cells[x, y])}"
             ink = "white" if image[row, column, :3] @ [0.3, 0.6, 0.1] < 0.5 else "black"
             text = count if failed else f"{phase:,.0f}\n{count}"
-            axes.text(column, row, text, color=ink, fontsize=8, ha="center", va="center")
+            axes.text(column, row, text, color=ink, fontsize="small", ha="center", va="center")
     axes.imshow(image, origin="lower", aspect="auto")
     for axis, key, values in zip((axes.xaxis, axes.yaxis), keys, (xs, ys), strict=True):
-        ticks = range(0, len(values), math.ceil(len(values) / MAX_ANNOTATED))
+        ticks = range(0, len(values), math.ceil(len(values) / ANNOTATED_PER_INCH / width))
         axis.set_ticks(ticks, [literal(text_of(values[tick])) for tick in ticks])
         axis.set_label_text(key)
     figure.colorbar(colours, ax=axes, label="median t_gen")
     shown = [Patch(color=c, label=name) for name, c in FAILURES.items() if name in phases.values()]
-    if shown:
-        figure.legend(handles=shown, loc="outside lower center", ncols=3, frameon=False)
-    axes.set_title("Seeds that generalised, of those run", fontsize=9, loc="left")
+    if any(not isinstance(phases[at], str) and not is_prompt(cells[at]) for at in cells):
+        shown.insert(0, Patch(color=colours.cmap(0.5), label="grokking"))
+    if any(map(is_prompt, cells.values())):
+        filled: dict[str, Any] = _COMPREHENSION | {"facecolor": colours.cmap(0.5)}
+        shown.insert(0, Patch(label="comprehension", **filled))
+    figure.legend(handles=shown, loc="outside lower center", ncols=int(width / 1.5), frameon=False)
+    axes.set_title("Seeds that generalised, of those run", fontsize="medium", loc="left")
     return figure

@@ -1,7 +1,7 @@
 """Shows a sweep's progress on stderr: a live bar in a terminal or notebook, and lines in a log."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -28,7 +28,7 @@ def _describe(progress: Progress) -> str:
 
 
 @contextmanager
-def progress_display(enabled: bool = True) -> Iterator[Observer]:
+def progress_display(enabled: bool = True, verb: str = "Training") -> Iterator[Observer]:
     console = Console(stderr=True, highlight=False, quiet=not enabled)
     live = console.is_terminal or console.is_jupyter
     columns = rich.progress.SpinnerColumn(), rich.progress.BarColumn(20), "{task.description}"
@@ -40,7 +40,7 @@ def progress_display(enabled: bool = True) -> Iterator[Observer]:
     def show(progress: Progress) -> None:
         nonlocal last_line, told
         if last_line is None:
-            console.print(f"Training {progress.total:,} run(s) on {progress.hardware}.")
+            console.print(f"{verb} {progress.total:,} run(s) on {progress.hardware}.")
             last_line = time.monotonic()
         if progress.done == progress.total and progress.continued and not told:
             console.print(f"{progress.continued:,} run(s) continued from an earlier state.")
@@ -58,3 +58,16 @@ def progress_display(enabled: bool = True) -> Iterator[Observer]:
     finally:
         if live:
             bar.stop()
+
+
+def counter_display(enabled: bool) -> Callable[[int, int], None]:
+    """A line now and then, for work that is usually quick."""
+    console, last_line = Console(stderr=True, highlight=False, quiet=not enabled), time.monotonic()
+
+    def show(done: int, total: int) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+            console.print(f"Measured {done:,} of {total:,} networks.")
+            last_line = time.monotonic()
+
+    return show

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from groklab.report.text import MISSING, TextTable, quantity_text, short_key, text_of
+from groklab.runs.tables import MISSING, TextTable, quantity_text, short_key, text_of
 from groklab.theories.answering.predicting import Prediction
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, main_rung
 from groklab.theories.scoring.validation import headline

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import operator
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from groklab.config.keys import FILE_KEYS, KEYS
-from groklab.config.overrides import Override, parse_pairs
-from groklab.errors import unknown
+from groklab.config.overrides import Override, parse_pairs, parse_value
+from groklab.errors import InputError, unknown
 from groklab.files import user_path
 from groklab.grids.resolving import checked_setting, key_names
 from groklab.runs.cells import cell_rows
 from groklab.runs.export import export_table
 from groklab.runs.outcome import Status
 from groklab.runs.run import RUN_FIELDS, Run, setting_of
+from groklab.runs.tables import cell_table, run_table
 from groklab.runs.trace import TRACE_KEYS
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SUMMARY_FIELDS = [name for name in RUN_FIELDS if name not in ("id", "config", "provenance")]
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+COMPARISON = re.compile(r"\s*([^\s<>!=]+)\s*(<=?|>=?|[!=]=)\s*(.*?)\s*")
 
 
 def value_of(run: Run, key: str) -> Any:
@@ -70,7 +76,13 @@ class Runs(Sequence[Run]):
         return Runs(self._runs[index]) if isinstance(index, slice) else self._runs[index]
 
     def where(self, *filters: Override) -> Runs:
-        """The runs that match every filter, such as "status=generalised" or {"seed": [0, 1]}."""
+        """The runs that match every filter: "status=generalised", "t_gen<2000", {"seed": [0, 1]}.
+
+        A run that lacks a number, as a censored run lacks t_gen, is neither below nor above any.
+        """
+        for i, given in enumerate(filters):
+            if isinstance(given, str) and (match := COMPARISON.fullmatch(given)):
+                return self._compared(*match.groups()).where(*filters[:i], *filters[i + 1 :])
         wanted = parse_pairs(filters)
         for key, values in wanted.items():
             present = {_comparable(value_of(run, key)) for run in self._runs} - {"none"}
@@ -84,6 +96,31 @@ class Runs(Sequence[Run]):
             for run in self._runs
             if all(_is_among(value_of(run, key), values) for key, values in wanted.items())
         )
+
+    def _compared(self, key: str, sign: str, text: str) -> Runs:
+        if sign in ("==", "!="):
+            equal = {run.id for run in self.where(f"{key}={text}")}
+            return Runs(run for run in self._runs if (run.id in equal) == (sign == "=="))
+        key, bound = key.lower(), parse_value(text)
+        values = [value_of(run, key) for run in self._runs]
+        if key not in key_names(*_SUMMARY_FIELDS) and all(value is None for value in values):
+            raise unknown("key", key, key_names(*_SUMMARY_FIELDS))
+        if type(bound) not in (int, float):
+            raise InputError(f"{key}{sign}{text} must compare one key with one number.")
+        pairs = zip(self._runs, values, strict=True)
+        return Runs(
+            run for run, v in pairs if isinstance(v, int | float) and _ORDERS[sign](v, bound)
+        )
+
+    def __add__(self, others: Run | Iterable[Run]) -> Runs:
+        """A run that both hold counts once."""
+        added = [others] if isinstance(others, Run) else list(others)
+        if not all(isinstance(run, Run) for run in added):
+            return NotImplemented
+        return Runs({run.id: run for run in (*self._runs, *added)}.values())
+
+    def __radd__(self, others: Run | Iterable[Run] | Literal[0]) -> Runs:
+        return Runs([]) + (others or []) + self  # sum() starts from 0
 
     def with_thresholds(self, mem: float | None = None, gen: float | None = None) -> Runs:
         """The same runs, with their milestones read off the traces again."""
@@ -116,12 +153,20 @@ class Runs(Sequence[Run]):
         table = pd.concat(traces, ignore_index=True) if traces else pd.DataFrame()
         return table.reindex(columns=list(dict.fromkeys(["id", *TRACE_KEYS, *table.columns])))
 
-    def export(self, path: str | Path, *, traces: bool = False) -> None:
-        """Write `table()` or `traces()` to a .csv, .json or .parquet file."""
-        export_table(self.traces if traces else self.table, user_path(path))
+    def export(self, path: str | Path, *, traces: bool = False, cells: bool = False) -> None:
+        """Write `table()`, `traces()` or `cells()` to a .csv, .json, .parquet, .tex or .md file."""
+        if traces:
+            return export_table(self.traces, user_path(path))
+        build, shown = (self.cells, cell_table) if cells else (self.table, run_table)
+        return export_table(build, user_path(path), lambda: shown(self))
 
     def __repr__(self) -> str:
-        return f"<Runs: {len(self)}>"
+        counts = Counter(run.status for run in self._runs).most_common()
+        outcomes = ", ".join(f"{count} {status}" for status, count in counts)
+        return f"<Runs: {len(self)}{outcomes and f' ({outcomes})'}>"
 
     def _repr_html_(self) -> str:
-        return self.cells().to_html(max_rows=60)
+        import pandas as pd
+
+        header, rows, _ = cell_table(self)
+        return pd.DataFrame(list(rows), columns=list(header)).to_html(max_rows=60, index=False)

@@ -1,4 +1,4 @@
-"""Writes a table as CSV, JSON or Parquet."""
+"""Writes a table as data (CSV, JSON or Parquet), or for a paper (LaTeX or Markdown)."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from groklab.files import check_output_path, write_atomically
+from groklab.runs.markup import latex_table, markdown_table
+from groklab.runs.run import SHORT_ID
+from groklab.runs.tables import TextTable, text_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +22,7 @@ def _never_a_formula(value: Any) -> Any:
     return f"'{value}" if risky else value
 
 
-def _csv(table: pd.DataFrame) -> str:
+def as_csv(table: pd.DataFrame) -> str:
     text = table.select_dtypes(exclude=["number", "bool"]).columns
     safe = table.assign(**{c: table[c].map(_never_a_formula) for c in text})
     return safe.rename(columns=_never_a_formula).to_csv(index=False)
@@ -41,12 +44,26 @@ def _parquet(table: pd.DataFrame) -> bytes:
 
 
 _WRITERS: dict[str, Callable[[pd.DataFrame], str | bytes]] = {
-    ".csv": _csv,
+    ".csv": as_csv,
     ".json": _json,
     ".parquet": _parquet,
 }
+_FOR_READING = {".tex": latex_table, ".md": markdown_table}
+TABLE_SUFFIXES = (*_WRITERS, *_FOR_READING)
 
 
-def export_table(build: Callable[[], pd.DataFrame], path: Path) -> None:
-    suffix = check_output_path(path, _WRITERS)
-    write_atomically(path, _WRITERS[suffix](build()))
+def as_text_table(table: pd.DataFrame) -> TextTable:
+    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    cells = [[v[:SHORT_ID] if k == "id" else text_of(v) for k, v in row.items()] for row in rows]
+    return TextTable(list(table.columns), cells)
+
+
+def export_table(
+    build: Callable[[], pd.DataFrame], path: Path, shown: Callable[[], TextTable] | None = None
+) -> None:
+    """`shown` gives a shorter form for reading."""
+    suffix = check_output_path(path, TABLE_SUFFIXES)
+    if suffix in _WRITERS:
+        return write_atomically(path, _WRITERS[suffix](build()))
+    table = shown() if shown else as_text_table(build())
+    return write_atomically(path, _FOR_READING[suffix](table) + "\n")

@@ -97,3 +97,8 @@ class Outcome:
             w_final=norm_at(trace["step"][-1]),
             steps=int(trace["step"][-1]),
         )
+
+
+def is_comprehension(t_mem: int | None, t_gen: int) -> bool:
+    """Liu et al.'s name for generalising with little delay. Here that is by twice t_mem."""
+    return t_mem is None or t_gen <= 2 * t_mem

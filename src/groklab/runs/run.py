@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from groklab.config.keys import OPTIONS, Settings, checked_value, flatten
+from groklab.config.keys import OPTIONS, NestedSettings, Settings, checked_value, flatten
 from groklab.config.schema import Config
+from groklab.errors import InputError
 from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.measured import measured_path, read_measured
 from groklab.runs.outcome import Outcome, blew_up
 from groklab.runs.trace import TRACE_KEYS, Trace, trace_to_json
 
@@ -36,6 +39,11 @@ class Run(Outcome):
     lock: str | None = None  # the hash of the lock that registered this run, if one did
     provenance: dict[str, Any]
     _load_trace: Callable[[], Trace] = field(compare=False)
+    _file: str | None = field(default=None, compare=False)
+    _measured: Mapping[str, Trace] | None = field(default=None, compare=False)  # else the store's
+
+    def __post_init__(self) -> None:
+        vars(self)["config"] = NestedSettings(self.config)
 
     @property
     def trace(self) -> pd.DataFrame:
@@ -46,7 +54,7 @@ class Run(Outcome):
 
     def to_dict(self, *, trace: bool = False) -> dict[str, Any]:
         """The run as `--json` prints it."""
-        record = {name: getattr(self, name) for name in RUN_FIELDS}
+        record = {name: getattr(self, name) for name in RUN_FIELDS} | {"config": dict(self.config)}
         return record | {"trace": trace_to_json(self._load_trace())} if trace else record
 
     def with_thresholds(self, mem: float | None = None, gen: float | None = None) -> Self:
@@ -83,6 +91,28 @@ RUN_FIELDS = tuple(
 def columns_of(run: Run) -> Trace:
     """The trace without pandas."""
     return run._load_trace()  # noqa: SLF001
+
+
+def home_of(run: Run) -> Path:
+    """Its store."""
+    if not (file := run._file):  # noqa: SLF001
+        raise InputError(f"Run {run.id[:SHORT_ID]} is in no store.")
+    return Path(file).parent
+
+
+def traces_of(run: Run) -> dict[str, Trace]:
+    """For each column that it logged or that was measured on it, the trace that holds it."""
+    measured = run._measured  # noqa: SLF001
+    if measured is None and run._file:  # noqa: SLF001
+        stored = read_measured(measured_path(home_of(run), run.id))
+        measured = {name: found.trace for name, found in stored.items()}
+    traces = (*(measured or {}).values(), columns_of(run))
+    return {column: trace for trace in traces for column in trace if column != "step"}
+
+
+def with_measured(run: Run, measured: Mapping[str, Trace]) -> Run:
+    """With these measures alone, whatever its store holds."""
+    return replace(run, _measured=measured)
 
 
 def with_trace_loaded(run: Run) -> Run:

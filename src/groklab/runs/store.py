@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count
@@ -18,10 +19,11 @@ from groklab.files import NewerFormatError, replace_file, user_path
 from groklab.runs.checkpoint import Arrays
 from groklab.runs.collection import Runs
 from groklab.runs.contents import attach_contents, keep_contents
+from groklab.runs.measured import measured_path
 from groklab.runs.run import RUN_FIELDS, SHORT_ID, Run, columns_of
 from groklab.runs.sealed import json_line, read_sealed, write_sealed
 from groklab.runs.trace import Trace, trace_from_json, trace_to_json
-from groklab.runs.weights import read_weights, write_weights
+from groklab.runs.weights import read_snapshot, write_weights
 
 FORMAT = 1
 DEFAULT_STORE = Path("runs")
@@ -45,7 +47,8 @@ def read_run(path: Path) -> Run:
     try:
         record = from_json(read_sealed(path, FORMAT)[0])  # its keys are shared between runs
         known = {name: record[name] for name in RUN_FIELDS if name in record}  # later ones may add
-        run = Run(**known, _load_trace=partial(_read_trace, os.path.abspath(path)))  # noqa: PTH100
+        file = os.path.abspath(path)  # noqa: PTH100
+        run = Run(**known, _load_trace=partial(_read_trace, file), _file=file)
     except (ValueError, TypeError, IndexError) as error:
         raise GroklabError(f"{path} cannot be read as a run: {error}.") from error
     attach_contents(run.config.get("task", {}), path.parent)
@@ -78,14 +81,17 @@ class Store:
         return read_run(matches[0])
 
     def weights(self, id: str, at: int | str = "end") -> Arrays:
-        """The weights that measure.save_weights kept at a step, or at "mem", "gen" or "end"."""
-        run = self.get(id)
-        saved = {path.stem: path for path in self._weights_folder(run.id).glob("*.safetensors")}
-        path = saved.get(str(at).lower().removeprefix("t_"))
-        if path is None:
-            known = f"It has: {', '.join(sorted(saved))}" if saved else "Set measure.save_weights"
-            raise InputError(f"Run {run.id[:SHORT_ID]} has no weights saved at {at}. {known}.")
-        return read_weights(path)
+        """The weights that are stored for a step, or for "mem", "gen" or "end"."""
+        run, label = self.get(id), str(at).lower().removeprefix("t_")
+        saved = self._saved_labels(run.id)
+        step = {"mem": run.t_mem, "gen": run.t_gen, "end": run.steps}.get(label)
+        if not (path := saved.get(label) or saved.get(str(step))):
+            known = f"It has: {', '.join(sorted(saved))}" if saved else "It has none"
+            raise InputError(
+                f"Run {run.id[:SHORT_ID]} has no weights saved at {at}. {known}. "
+                f"Repeat its `groklab train` with --snapshots {at}, or use groklab.network."
+            )
+        return read_snapshot(path).weights
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
@@ -99,6 +105,9 @@ class Store:
 
     def _weights_folder(self, id: str) -> Path:
         return self.path / "weights" / id
+
+    def _saved_labels(self, id: str) -> dict[str, Path]:
+        return {path.stem: path for path in self._weights_folder(id).glob("*.safetensors")}
 
     def _readable_runs(self) -> Iterator[Run]:
         for path in self._files():
@@ -131,7 +140,17 @@ class WritableStore(Store):
 
     def save_weights(self, id: str, saved: Mapping[str, Arrays]) -> None:
         for label, weights in saved.items():
-            write_weights(self._weights_folder(id) / f"{label}.safetensors", weights)
+            write_weights(self.snapshot_path(id, label), weights)
+
+    def snapshot_path(self, id: str, label: int | str) -> Path:
+        return self._weights_folder(id) / f"{label}.safetensors"
+
+    def saved_labels(self, id: str) -> dict[str, Path]:
+        return self._saved_labels(id)
+
+    def forget_observations(self, id: str) -> None:
+        shutil.rmtree(self._weights_folder(id), ignore_errors=True)
+        measured_path(self.path, id).unlink(missing_ok=True)
 
     def has_finished(self, id: str) -> bool:
         try:
@@ -157,6 +176,7 @@ class WritableStore(Store):
         aside = next(p for n in count(1) if not (p := self.path / f"{id}.outdated{n}").exists())
         if (weights := self._weights_folder(id)).exists():
             weights.rename(weights.with_name(aside.name))
+        self.forget_observations(id)
         replace_file(self.run_path(id), aside)
         return aside
 

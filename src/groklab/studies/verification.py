@@ -13,8 +13,9 @@ from groklab.studies.evidence.replacements import replacements
 from groklab.studies.held_out.answers import HeldOut
 from groklab.studies.held_out.drawing import check_draw
 from groklab.studies.hypotheses.statistics import Custom
-from groklab.studies.hypotheses.verdicts import NO_PILOTS, judge
+from groklab.studies.hypotheses.verdicts import NO_PILOTS, UNMEASURED, judge
 from groklab.studies.locks.chain import commitments, protocol_lock
+from groklab.studies.locks.measures import changed_measures
 from groklab.studies.locks.timestamps import (
     can_read_tokens,
     require_extra,
@@ -100,7 +101,7 @@ def _check_own_code(folder: Folder, found: Verification) -> Collection[str]:
     lacking = (c.lacking for c in protocol.configs() if isinstance(c, RecordedConfig))
     for reason in dict.fromkeys(lacking):
         found.notes.append(f"Some runs' code or data was checked only by its locked hash: {reason}")
-    found.problems += changed_plugins(protocol, lock)
+    found.problems += changed_plugins(protocol, lock) + changed_measures(protocol, lock)
     changed = changed_statistics(protocol, lock)
     for name, what in changed.items():
         found.problems.append(
@@ -136,6 +137,8 @@ def _check_report(
             found.notes.append(f"{name} was not recomputed: {statistic.name!r} has changed.")
         elif reported[name]["verdict"] == "undecided" and reported[name]["reason"] == NO_PILOTS:
             found.notes.append(f"{name} was not recomputed: its report predates the pilot runs.")
+        elif reported[name]["verdict"] == "undecided" and reported[name]["reason"] == UNMEASURED:
+            found.notes.append(f"{name} was not recomputed: its report predates its measures.")
         else:
             stored = reported[name]
             then = evidence.runs

@@ -67,6 +67,9 @@ class Runner(ExitStack):
             runs |= sweep.run(jobs, RUNS_PER_SLICE[self._hardware.device])
         return Runs(runs[config.id] for config in configs)
 
+    def runs_at_once(self) -> int:
+        return self._pool.workers() * RUNS_PER_SLICE[self._hardware.device]
+
     def witnesses(self, configs: Sequence[Config]) -> dict[str, Witness | str]:
         return witnesses(configs, self._cores) if any(map(has_code, configs)) else {}
 

@@ -110,6 +110,8 @@ class Sweep:
     def _begin(self, job: Job) -> list[Job]:
         self.progress.add_started(job.cost)
         if self.force:
+            if not job.config.measure.save_weights:  # which writes over its own
+                self.store.forget_observations(job.config.id)
             return [job]
         if run := self.store.finished(job.config.id):
             self._record(run)  # another sweep on this store got there first

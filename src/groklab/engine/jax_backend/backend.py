@@ -11,9 +11,9 @@ import numpy as np
 
 from groklab.config.schema import Config
 from groklab.engine import schedule
-from groklab.engine.backend import Device, Network, NoDeviceError, Scores
+from groklab.engine.backend import Device, NoDeviceError, Scores
 from groklab.engine.jax_backend.compiling import compiled
-from groklab.engine.jax_backend.network import network_of
+from groklab.engine.jax_backend.forward import network_of
 from groklab.engine.jax_backend.objective import Rows, Score, rows_of
 from groklab.engine.jax_backend.program import Program, State, Vectorised
 from groklab.engine.jax_backend.update import rates_of
@@ -21,6 +21,7 @@ from groklab.engine.kernels import chosen_kernel
 from groklab.engine.provenance import CPU, jax_provenance
 from groklab.models.initial import initial_weights
 from groklab.models.x64 import enable_x64
+from groklab.networks.network import Network
 from groklab.optimisers.entry import Rates
 from groklab.runs.checkpoint import Arrays
 from groklab.tasks.build import split_data
@@ -103,7 +104,7 @@ class JaxBackend:
 
     def network(self, lane: int) -> Network:
         weights = self._on_host(self._state.weights, lane)
-        return network_of(self.program.objective.model, self._data[lane], weights)
+        return network_of(self._configs[lane], self._data[lane], weights)
 
     def export(self, lane: int) -> Arrays:
         leaves = jax.tree.leaves_with_path(self._on_host(self._state._replace(shared=None), lane))

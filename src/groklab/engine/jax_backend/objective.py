@@ -18,9 +18,9 @@ from groklab.models.fold import Fold, fold_outputs
 from groklab.models.forward_pass import Pass
 from groklab.models.layers import Weights
 from groklab.models.registry import architecture_of
+from groklab.networks.network import BLOCK_ROWS
 from groklab.tasks.dataset import IGNORED, Examples
 
-BLOCK_ROWS = 4096
 KERNEL_BLOCK_ROWS = 1536  # larger ones need memory that malloc maps afresh for each call
 
 Sums = TypeVar("Sums")

@@ -2,7 +2,8 @@
 
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,18 +12,20 @@ from torch import Tensor
 from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import Config
 from groklab.engine import schedule
-from groklab.engine.backend import Device, Network, NoDeviceError, Scores
+from groklab.engine.backend import Device, NoDeviceError, Scores
 from groklab.engine.provenance import CPU, JAX_LIBRARIES, provenance
 from groklab.engine.torch_backend.attributes import attributes_of, restore_attributes
-from groklab.engine.torch_backend.learner import BLOCK_ROWS, Learner, seed_everything
-from groklab.engine.torch_backend.losses import LOSSES, margins
+from groklab.engine.torch_backend.forward import network_of
+from groklab.engine.torch_backend.learner import Learner, seed_everything
+from groklab.engine.torch_backend.objective import Objective
 from groklab.engine.torch_backend.state import packed, unpacked
 from groklab.engine.torch_backend.update import Update, total_norm
 from groklab.models.plugin import is_torch_module
 from groklab.models.registry import architecture_of
+from groklab.networks.network import Network
 from groklab.runs.checkpoint import Arrays
 from groklab.tasks.build import split_data
-from groklab.tasks.dataset import IGNORED, Data
+from groklab.tasks.dataset import Data
 
 
 def _prepared(device: Device) -> tuple[torch.device, str]:
@@ -47,14 +50,16 @@ class TorchBackend:
         self._config, self._data = config, split_data(config)
         self._device, name = _prepared(device)
         if is_torch_module(architecture_of(config)):
-            kind, libraries = Learner, ("torch", "numpy")
+            learner, libraries = Learner(config, self._data, self._device), ["torch", "numpy"]
+            self._network = partial(network_of, config, learner, is_training=True)
         else:
             from groklab.engine.torch_backend.bridge import BridgedLearner
 
-            kind, libraries = BridgedLearner, ("torch", *JAX_LIBRARIES)  # type: ignore[assignment]
-        self.provenance = provenance("torch", None, name, libraries)
-        self._learner = learner = kind(config, self._data, self._device)
-        self._update, self._loss = Update(config, learner), LOSSES[config.loss_name]
+            learner = BridgedLearner(config, self._data, self._device)
+            libraries, self._network = ["torch", *JAX_LIBRARIES], partial(learner.network, config)
+        self.provenance = provenance("torch", None, name, tuple(libraries))
+        self._learner = learner
+        self._update, self._objective = Update(config, learner), Objective(config, learner)
         self._train = [learner.tensor(array) for array in self._data.train]
         self._test = [learner.tensor(array) for array in self._data.test]
         self._batch_size = schedule.batch_size(config.train, len(self._data.x_train))
@@ -70,22 +75,22 @@ class TorchBackend:
             self._learner.module.train()
         for step in range(firsts[0], firsts[0] + count):
             seed_everything(self._first_seed + step, self._device)
-            self._update.step(step, lambda: self._backward(*self._batch(step)))  # noqa: B023
+            self._update.step(step, lambda: self._objective.backward(*self._batch(step)))  # noqa: B023
 
     def scores(self) -> list[Scores]:
         self._learner.module.eval()
         self._update.clear_gradients()
         # cuDNN's recurrent layers have no gradient in evaluation mode.
         with torch.backends.cudnn.flags(enabled=False):
-            train = self._score(*self._train)
+            train = self._objective.score(*self._train)
         with torch.no_grad():
-            test = self._score(*self._test)
+            test = self._objective.score(*self._test)
         weights = self._learner.parameters.values()
         gradients = (tensor.grad for tensor in weights if tensor.grad is not None)
         return [Scores(*train, *test, total_norm(weights), total_norm(gradients))]
 
     def network(self, lane: int) -> Network:
-        return self._learner.network()
+        return self._network()
 
     def export(self, lane: int) -> Arrays:
         module = self._learner.module
@@ -120,32 +125,3 @@ class TorchBackend:
         batch = schedule.batch_at(step, len(self._train[0]), self._batch_size, self._config.seed)
         rows = torch.from_numpy(batch[batch != schedule.PADDING]).to(self._device)
         return [column.index_select(0, rows) for column in self._train]
-
-    def _counted(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """With several targets a row, those that are not masked, as one list."""
-        if not self._data.signature.length:
-            return outputs, targets
-        return outputs[kept := targets != IGNORED], targets[kept]
-
-    def _backward(self, inputs: Tensor, targets: Tensor) -> Callable[[], Tensor]:
-        outputs, targets = self._counted(self._learner.outputs(inputs), targets)
-        self._loss.backward(outputs, targets, len(targets))
-        return lambda: self._loss.value(outputs.detach(), targets).mean()
-
-    def _score(self, inputs: Tensor, targets: Tensor) -> tuple[float, float]:
-        """The mean loss and the rows that are right. Its gradient is added, unless that is off."""
-        signature, loss, right = self._data.signature, 0.0, 0
-        count = int((targets != IGNORED).sum()) if signature.length else len(targets)
-        for x, y in zip(inputs.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
-            outputs, wanted = self._counted(self._learner.outputs(x), y)
-            if torch.is_grad_enabled():
-                self._loss.backward(outputs, wanted, count)
-            losses = self._loss.value(outputs := outputs.detach(), wanted)
-            if signature.regression:
-                is_right = losses < self._config.train.tolerance
-            else:
-                is_right = margins(outputs, wanted).amax(1) < 0
-            if signature.length:
-                is_right = (y == IGNORED).masked_scatter_(y != IGNORED, is_right).all(1)
-            loss, right = loss + float(losses.sum()) / count, right + int(is_right.sum())
-        return loss, right

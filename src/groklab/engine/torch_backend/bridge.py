@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from groklab.config.schema import Config
-from groklab.engine.backend import Network
 from groklab.engine.jax_backend.compiling import jit
-from groklab.engine.jax_backend.network import network_of
+from groklab.engine.jax_backend.forward import network_of
 from groklab.engine.torch_backend.learner import Learner
 from groklab.engine.torch_backend.state import to_numpy
 from groklab.models.architecture import Architecture
@@ -19,6 +18,7 @@ from groklab.models.forward_pass import Pass
 from groklab.models.initial import initial_weights
 from groklab.models.layers import Weights
 from groklab.models.x64 import enable_x64
+from groklab.networks.network import Network
 
 
 @partial(jit, static_argnums=0)
@@ -78,6 +78,6 @@ class BridgedLearner(Learner):
         found: Tensor = self.module(inputs)
         return found
 
-    def network(self) -> Network:
+    def network(self, config: Config) -> Network:
         weights = {name: to_numpy(tensor) for name, tensor in self.parameters.items()}
-        return network_of(self.model, self.data, weights)
+        return network_of(config, self.data, weights)

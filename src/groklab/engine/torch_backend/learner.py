@@ -9,16 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from groklab.config.schema import Config
-from groklab.engine.backend import Network
 from groklab.engine.torch_backend.state import to_numpy
 from groklab.errors import InputError
 from groklab.models.plugin import build_plugin, check_outputs
 from groklab.models.registry import architecture_of
-from groklab.runs.checkpoint import Arrays
-from groklab.tasks.build import split_data
+from groklab.networks.network import BLOCK_ROWS
 from groklab.tasks.dataset import Array, Data
 
-BLOCK_ROWS = 4096
 TRIAL_ROWS = 3
 
 
@@ -83,19 +80,3 @@ class Learner:
         self.module.eval()
         blocks = self.tensor(inputs).split(BLOCK_ROWS)
         return to_numpy(torch.cat([self.outputs(block) for block in blocks]))
-
-    def network(self) -> Network:
-        state = self.module.state_dict()
-        weights = {name: to_numpy(t) for name, t in state.items() if isinstance(t, Tensor)}
-        return Network(self.model, self.data, weights, list(self.parameters), self.logits)
-
-
-def saved_network(config: Config, weights: Arrays) -> Network:
-    """This runs in the caller's process, whose random state is left as it was."""
-    states = np.random.get_state(), random.getstate()  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]):
-        learner = Learner(config, split_data(config), torch.device("cpu"))
-    np.random.set_state(states[0])  # noqa: NPY002
-    random.setstate(states[1])
-    learner.module.load_state_dict({name: torch.tensor(a) for name, a in weights.items()})
-    return learner.network()

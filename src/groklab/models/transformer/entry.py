@@ -81,7 +81,6 @@ TRANSFORMER = ModelEntry(
     keys=(*_KEYS, "dropout", "positions"),
     parameters=_parameters,
     logits=_from_forward("logits"),
-    features=_from_forward("features"),
     constants=_sinusoids,
     check=_check,
     reads_tokens=True,

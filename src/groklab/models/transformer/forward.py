@@ -13,6 +13,12 @@ from groklab.models.layers import layer_norm
 from groklab.models.transformer.first_block import FirstBlock
 
 
+def _note(net: Pass, name: str, x: Array) -> Array:
+    """x is [position, row, ...]. In the last block it has the last position alone."""
+    net.note(name, x.swapaxes(0, 1) if len(x) > 1 else x[0])
+    return x
+
+
 def _attend(net: Pass, block: str, queries: int, x: Array) -> Array:
     """Attention from the last `queries` positions of x, which is [position, row, d_model]."""
     model, weights, (length, rows, _) = net.model, net.weights, x.shape
@@ -28,6 +34,7 @@ def _attend(net: Pass, block: str, queries: int, x: Array) -> Array:
     scores = (query[:, None] * key).sum(axis=-1) * head_size**-0.5
     visible = jnp.tri(length, dtype=bool)[-queries:, :, None, None]
     attention = net.drop(jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=1))
+    _note(net, f"{block}.attention", attention.transpose(0, 2, 3, 1))
     mixed = (attention[..., None] * value).sum(axis=1)
     return net.product(mixed.reshape(queries, rows, model.d_model), weights[f"{block}.output"])
 
@@ -48,10 +55,12 @@ def _attend_from_last(net: Pass, kernel: Kernel, block: str, x: Array) -> Array:
 
 
 def _feed_forward(net: Pass, block: str, x: Array) -> Array:
-    return net.dense(f"{block}.down", net.activate(net.dense(f"{block}.up", x)))
+    hidden = net.activate(_note(net, f"{block}.hidden.input", net.dense(f"{block}.up", x)))
+    net.note("neurons", _note(net, f"{block}.hidden", hidden)[-1])
+    return net.dense(f"{block}.down", hidden)
 
 
-def features(net: Pass, operands: Array) -> Array:
+def _features(net: Pass, operands: Array) -> Array:
     """Dropout falls where torch.nn.TransformerEncoderLayer has it."""
     model, weights = net.model, net.weights
 
@@ -64,20 +73,20 @@ def features(net: Pass, operands: Array) -> Array:
         x = FirstBlock(net, net.kernel).outputs(operands)
     else:
         tokens = jnp.pad(operands.T, ((0, 1), (0, 0)), constant_values=model.tokens)
-        x = weights["embed"][tokens] + weights["position"][:, None]
+        x = _note(net, "embed", weights["embed"][tokens] + weights["position"][:, None])
     for layer in range(bool(net.kernel), model.layers):
         block = f"block{layer}"
         is_last = layer == model.layers - 1  # of which only the last position is read
         attend = partial(_attend, net, block, 1 if is_last else len(x))
         if is_last and net.kernel:
             attend = partial(_attend_from_last, net, net.kernel, block)
-        x = residual(x, f"{block}.attention_norm", attend)
-        x = residual(x, f"{block}.mlp_norm", partial(_feed_forward, net, block))
+        x = _note(net, f"{block}.attended", residual(x, f"{block}.attention_norm", attend))
+        x = _note(net, block, residual(x, f"{block}.mlp_norm", partial(_feed_forward, net, block)))
     return layer_norm(weights, "final_norm", x[-1]) if model.norm == "pre" else x[-1]
 
 
 def logits(net: Pass, operands: Array) -> Array:
-    return net.product(features(net, operands), net.weights["unembed"])
+    return net.product(net.note("features", _features(net, operands)), net.weights["unembed"])
 
 
 def fold(net: Pass, operands: Array) -> tuple[Fold, Array]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from groklab.config.schema import Config
 from groklab.errors import GroklabError
 from groklab.grids.imported import Planned
-from groklab.runs.run import Run, outcome_of, with_trace_loaded
+from groklab.runs.run import Run, outcome_of, with_measured, with_trace_loaded
 from groklab.runs.store import read_run
 from groklab.studies.evidence.ledger import Ledger, trace_hash
 from groklab.studies.evidence.running import check_lock_of, registering_locks
@@ -58,6 +58,7 @@ def gather_evidence(folder: Folder, known_to_exist: Collection[str] = ()) -> Evi
                 raise GroklabError(f"{path} was changed after its run finished.")
             if not entered and config.id in known_to_exist:
                 raise GroklabError(f"{ledger.path} has lost its entry for {path.name}.")
+            run = with_measured(run, ledger.measured.get(entered or "", {}))
             evidence.runs[config.id] = replace(run, **outcome_of(loaded.with_thresholds()))
         except (GroklabError, OSError) as error:
             evidence.problems.append(str(error))

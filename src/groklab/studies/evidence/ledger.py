@@ -17,6 +17,7 @@ from groklab.errors import GroklabError
 from groklab.files import digest, require_format
 from groklab.runs.run import Run, columns_of, now
 from groklab.runs.sealed import checksum, json_line
+from groklab.runs.trace import Trace, trace_from_json, trace_to_json
 from groklab.studies.documents import Document, read_document
 
 FORMAT = 2  # format 1 is one JSON document, which is still read as the start of the ledger
@@ -33,6 +34,7 @@ class Ledger:
     def __init__(self, path: Path, *, begun_at_lock: bool = False) -> None:
         self.path, self._begun_at_lock = path, begun_at_lock
         self.traces: dict[str, str] = {}
+        self.measured: dict[str, dict[str, Trace]] = {}  # by a trace's hash, and then by name
         self.checks: list[Document] = []
         self.replaced: list[Document] = []  # the lines that gave a run another trace
         self.restarted: str | None = None  # when it began again, after being deleted
@@ -62,6 +64,10 @@ class Ledger:
     def enter(self, id: str, trace: str) -> None:
         if self.traces.get(id) != trace:
             self._append({"run": id, "trace": trace})
+
+    def enter_measure(self, trace: str, name: str, columns: Trace) -> None:
+        if name not in self.measured.get(trace, {}):
+            self._append({"on": trace, "measure": name, "columns": trace_to_json(columns)})
 
     def enter_checks(self, checks: list[Document]) -> None:
         self._append({"checks": checks})
@@ -113,6 +119,9 @@ class Ledger:
         if "run" in entry:
             self.replaced += [entry] * (entry["run"] in self.traces)
             self.traces[entry["run"]] = entry["trace"]
+        if "measure" in entry:
+            of_run = self.measured.setdefault(entry["on"], {})
+            of_run.setdefault(entry["measure"], trace_from_json(entry["columns"]))
         self.checks = entry.get("checks", self.checks)
         if "restarted" in entry:
             self.restarted = entry["time"]

@@ -6,8 +6,13 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
+
 from groklab.errors import InputError
-from groklab.parsing.expressions import SHARED_OPERATORS, Language, Lookup
+from groklab.parsing.expressions import QUOTE, SHARED_OPERATORS, Language, Lookup
+from groklab.tasks.dataset import Array
+
+Curve = tuple[Array, Array]  # steps and values
 
 
 def _is_undefined(value: Any) -> bool:
@@ -59,12 +64,31 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "sqrt": math.sqrt,
     "abs": abs,
 }
+
+
+def _at(curve: Curve, step: float) -> float:
+    return np.interp(step, *curve, left=math.nan, right=math.nan)
+
+
+def _first(steps: Array) -> float:
+    return float(steps[0]) if len(steps) else math.nan
+
+
+_OF_CURVES: dict[str, tuple[int, Callable[..., Any]]] = {
+    "at": (2, _at),
+    "lowest": (1, lambda curve: curve[1].min()),
+    "highest": (1, lambda curve: curve[1].max()),
+    "first_below": (2, lambda curve, level: _first(curve[0][curve[1] < level])),
+    "first_above": (2, lambda curve, level: _first(curve[0][curve[1] > level])),
+}
 _FORMULAS = Language(
     constant=_constant,
     operators={node: _strict(function) for node, function in _OPERATORS.items()}
     | {ast.And: _settled_by(False), ast.Or: _settled_by(True)},
     functions={name: ([1], _strict(function)) for name, function in _UNARY.items()}
-    | {"min": ([2], _strict(min)), "max": ([2], _strict(max))},
+    | {"min": ([2], _strict(min)), "max": ([2], _strict(max))}
+    | {name: ([count], _strict(function)) for name, (count, function) in _OF_CURVES.items()},
+    readers=_OF_CURVES,
 )
 
 
@@ -79,3 +103,19 @@ def compile_formula(text: str, names: Collection[str]) -> Callable[[Lookup], flo
         return value if math.isfinite(value) else math.nan
 
     return number
+
+
+def names_in(text: str, names: Collection[str]) -> set[str]:
+    asked: set[str] = set()
+
+    def lookup(name: str) -> float:
+        asked.add(name)
+        return math.nan
+
+    _FORMULAS.compile(text, names)(lookup)
+    return asked
+
+
+def columns_in(text: str, names: Collection[str]) -> set[str]:
+    """Those that a formula reads, as at("rank", t_gen) reads rank."""
+    return {name.removeprefix(QUOTE) for name in names_in(text, names) if name.startswith(QUOTE)}

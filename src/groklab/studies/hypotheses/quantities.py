@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from groklab.config.keys import KEYS, OPTIONS, PossibleNames, Settings
-from groklab.runs.run import Run, columns_of
+from groklab.parsing.expressions import QUOTE
+from groklab.runs.run import Run, columns_of, traces_of
 from groklab.runs.trace import logged
 from groklab.theories.scoring.scores import Answer
 
@@ -63,6 +64,13 @@ def _final(key: str, run: Run) -> float:
     return float(values[-1]) if len(values) else math.nan
 
 
+def _curve(run: Run, column: str) -> tuple[np.ndarray, np.ndarray] | None:
+    for name, trace in traces_of(run).items():
+        if name.lower() == column.lower() and len((curve := logged(trace, name))[0]):
+            return curve
+    return None
+
+
 _MILESTONES = ("t_mem", "t_gen", "t_peak", "w_0", "w_mem", "w_peak", "w_gen", "w_final", "steps")
 _DERIVED: dict[str, Callable[[Run], float]] = {
     "generalised": _generalised,
@@ -92,7 +100,9 @@ class Quantities:
 
     def __call__(self, name: str) -> Any:
         value: Any
-        if name in _DERIVED:
+        if name.startswith(QUOTE):
+            value = self.run and _curve(self.run, name.removeprefix(QUOTE))
+        elif name in _DERIVED:
             value = self.run and _DERIVED[name](self.run)
         elif name in _PREDICTED:
             value = getattr(self.answers.get(None), _PREDICTED[name], None)

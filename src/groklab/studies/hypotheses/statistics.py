@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    model_validator,
+)
 
 from groklab.analysis import pairing
+from groklab.analysis.censored import ABOVE, BELOW, EXACT, fit_line
 from groklab.config.keys import KEYS, SEED_KEYS, PossibleNames
 from groklab.errors import InputError
-from groklab.files import digest
 from groklab.plugins.calling import blamed_on
-from groklab.studies.hypotheses.formulas import compile_formula
+from groklab.plugins.constants import source_hash
+from groklab.studies.hypotheses.formulas import columns_in, compile_formula
 from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
+from groklab.tasks.dataset import Array
 from groklab.theories.scoring.noise import within_cells
 from groklab.theories.scoring.scores import FORMS
 
@@ -53,14 +62,44 @@ class Measurement:
     bounds: tuple[float, float] | None = None  # of the first figure, whatever undefined runs hide
 
 
+def bounded_values(formula: str, runs: Sequence[Quantities]) -> tuple[Array, Array]:
+    """Each run's value, and the side of it on which the true one lies.
+
+    A run that ran out of steps has a t_gen beyond its last, which bounds a formula of t_gen.
+    """
+    evaluate = compile_formula(formula, QUANTITIES)
+
+    def if_generalised(run: Quantities, step: float) -> float:
+        return evaluate(lambda name: step if name == "t_gen" else run(name))
+
+    values, sides = values_of(formula, runs), np.full(len(runs), EXACT)
+    for i, each in enumerate(runs):
+        if np.isnan(values[i]) and each.run and each.run.status in ("memorised", "underfit"):
+            bound, later = (if_generalised(each, each.run.steps * factor) for factor in (1, 2))
+            if abs(later - bound) > 0:
+                values[i], sides[i] = bound, ABOVE if later > bound else BELOW
+    return values, sides
+
+
 class LineFit(TomlTable):
-    """Ordinary least squares over runs, on the values or on their logarithms."""
+    """A line through the runs' values or their logarithms, in which censored runs are bounds."""
 
     kind: Literal["loglog_slope", "regression"]
     x: Formula
     y: Formula
+    censored: Literal["bound", "drop"] | None = None
+    _unless_stated: str = PrivateAttr("bound")
 
     figures: ClassVar = ("slope", "standard_error", "intercept", "r2", "spearman")
+
+    @model_validator(mode="after")
+    def _keeps_to_its_lock(self, info: ValidationInfo) -> Self:
+        self._unless_stated = (info.context or {}).get("censored", "bound")
+        return self
+
+    @property
+    def bounds_censored_runs(self) -> bool:
+        return (self.censored or self._unless_stated) == "bound"
 
     def describe(self) -> str:
         log = "log " if self.kind == "loglog_slope" else ""
@@ -69,21 +108,21 @@ class LineFit(TomlTable):
     def measure(self, runs: Sequence[Quantities]) -> Measurement:
         from scipy import stats
 
-        per_run = {"x": values_of(self.x, runs), "y": values_of(self.y, runs)}
+        values, sides = bounded_values(self.y, runs)
+        if not self.bounds_censored_runs:
+            values, sides = np.where(sides, np.nan, values), 0 * sides
+        per_run = {"x": values_of(self.x, runs), "y": values}
         points = np.array([per_run["x"], per_run["y"]])
         if self.kind == "loglog_slope":
             points = np.log(np.where(points > 0, points, np.nan))
         defined = np.isfinite(points).all(axis=0)
-        x, y = points[:, defined]
-        found = [math.nan] * len(self.figures)
-        if len(x) >= 3 and np.ptp(x) > 0 and np.ptp(y) == 0:
-            found[:3] = 0.0, 0.0, y[0]  # a flat line fits exactly, and has no correlation
-        elif len(x) >= 3 and np.ptp(x) > 0:
-            fit = stats.linregress(x, y)
-            found = [fit.slope, fit.stderr, fit.intercept, fit.rvalue**2, stats.spearmanr(x, y)[0]]
-        return Measurement(
-            dict(zip(self.figures, map(float, found), strict=True)), defined, per_run
-        )
+        line = fit_line(points[0, defined], points[1, defined], sides[defined])
+        agreement: list[Any] = [math.nan] * 2
+        x, y = points[:, defined & (sides == EXACT)]
+        if math.isfinite(line.slope) and np.ptp(y) > 0:  # a flat line has no correlation
+            agreement = [stats.linregress(x, y).rvalue ** 2, stats.spearmanr(x, y)[0]]
+        figures = dict(zip(self.figures, map(float, (*line, *agreement)), strict=True))
+        return Measurement(figures, defined, per_run | ({"side": sides} if sides.any() else {}))
 
 
 class Ratio(TomlTable):
@@ -293,11 +332,7 @@ class Custom(TomlTable):
         return _CUSTOM[self.name]
 
     def source_hash(self) -> str | None:
-        function = self.function()
-        try:
-            return digest(inspect.getsource(getattr(function, "func", function)))  # of a partial
-        except (OSError, TypeError):  # typed at a prompt, or not a plain function
-            return None
+        return source_hash(self.function())
 
     def describe(self) -> str:
         return f"{self.name} of {', '.join(self.columns.values())}"
@@ -322,6 +357,13 @@ Statistic = Annotated[
     LineFit | Ratio | Count | Summary | Scatter | Paired | Score | Coverage | Custom,
     Field(discriminator="kind"),
 ]
+
+
+def columns_read_by(statistic: TomlTable) -> set[str]:
+    """The logged or measured columns that its formulas name."""
+    formulas = [getattr(statistic, name, None) for name in ("x", "y", "value", "condition")]
+    formulas += getattr(statistic, "columns", {}).values()
+    return {column for text in filter(None, formulas) for column in columns_in(text, QUANTITIES)}
 
 
 def register_statistic(name: str, function: CustomFunction) -> None:

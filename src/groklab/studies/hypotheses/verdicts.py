@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
-from groklab.grids.imported import Planned
-from groklab.runs.run import IMPORTED, Run
-from groklab.runs.trace import finite_or_none
+from groklab.config.schema import Config
+from groklab.grids.imported import Planned, RecordedConfig
+from groklab.networks.registry import measure_behind
+from groklab.runs.run import IMPORTED, Run, traces_of
+from groklab.runs.trace import TRACE_KEYS, finite_or_none
 from groklab.studies.documents import Document
 from groklab.studies.hypotheses.quantities import Answers, Quantities
 from groklab.studies.hypotheses.rules import Verdict
-from groklab.studies.hypotheses.statistics import OfTheory, values_of
+from groklab.studies.hypotheses.statistics import OfTheory, columns_read_by, values_of
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 
 NO_PILOTS = "Some pilot runs are not trained."
+UNMEASURED = "Some of its runs are not measured. `groklab study run` does that."
 
 
 def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Planned]:
@@ -21,6 +25,18 @@ def covered_configs(protocol: Protocol, hypothesis: Hypothesis) -> list[Planned]
         return ordered
     chosen = values_of(hypothesis.where, [Quantities(c.settings) for c in ordered])
     return [config for config, keep in zip(ordered, chosen, strict=True) if abs(keep) > 0]
+
+
+def measures_read_by(hypothesis: Hypothesis, config: Planned) -> set[str]:
+    """Those that are taken on its snapshots. A run that groklab did not train has only its log."""
+    if not isinstance(config, Config | RecordedConfig):
+        return set()
+    return {measure_behind(c) for c in columns_read_by(hypothesis.statistic)} - set(TRACE_KEYS)
+
+
+def _is_measured(hypothesis: Hypothesis, config: Planned, run: Run) -> bool:
+    wanted = measures_read_by(hypothesis, config)
+    return not wanted or wanted <= set(map(measure_behind, traces_of(run)))
 
 
 def judge(
@@ -56,6 +72,10 @@ def judge(
         ]
         if len(runs) == len(configs) and awaited:
             reason = NO_PILOTS
+        elif len(runs) == len(configs) and not all(
+            map(partial(_is_measured, hypothesis), configs, runs)
+        ):
+            reason = UNMEASURED
         elif len(runs) == len(configs):
             verdict, reason = rule.decide(measured) if rule else (None, None)
     return {

@@ -11,6 +11,7 @@ from groklab.studies.documents import Document, differences, hashed, read_docume
 from groklab.studies.held_out.sampling import generator_fingerprint
 from groklab.studies.held_out.targets import check_prediction_plan
 from groklab.studies.hypotheses.statistics import Custom
+from groklab.studies.locks.measures import locked_measures
 from groklab.studies.locks.overlap import earlier_runs, overlap_rule, stores_to_search
 from groklab.studies.locks.rehearsal import rehearse
 from groklab.studies.locks.witnesses import plugin_witnesses, statistic_witnesses
@@ -57,12 +58,12 @@ def lock_protocol(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
     own = {
         "statistic_witnesses": statistic_witnesses(protocol),
         "plugin_witnesses": plugin_witnesses(protocol),
+        "measures": locked_measures(protocol),
         "recorded": protocol.recorded(),
     }
     content |= {key: value for key, value in own.items() if value}
-    lock = issue_lock(
-        folder, "protocol", content | {"overlap_rule": overlap_rule(protocol), "ledger": True}
-    )
+    conventions = {"overlap_rule": overlap_rule(protocol), "ledger": True, "censored": "bound"}
+    lock = issue_lock(folder, "protocol", content | conventions)
     folder.begin_ledger()
     return lock
 

@@ -10,9 +10,10 @@ from groklab.config.entries import NAME_KEYS
 from groklab.config.keys import KEYS, Settings
 from groklab.config.randomness import Stream, random_state
 from groklab.errors import InputError, unknown
+from groklab.parsing.expressions import QUOTE
 from groklab.studies.held_out.sampling import sample_settings
 from groklab.studies.hypotheses.quantities import MEASURED, Quantities
-from groklab.studies.hypotheses.statistics import Custom, LineFit, values_of
+from groklab.studies.hypotheses.statistics import Custom, LineFit, columns_read_by, values_of
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 from groklab.tasks.generator import PRIMES, Generated
@@ -64,9 +65,11 @@ def _check_formulas(hypothesis: Hypothesis, planned: Sequence[Settings]) -> None
             values_of(formula, runs)
     else:
         statistic.measure(runs)
+    asked = {name for name in asked if not name.startswith(QUOTE)}
     for key in asked - set(MEASURED) - {key for settings in planned for key in settings}:
         raise InputError(f"none of its runs has {key}.")
     words = {str(value).lower() for settings in planned for value in settings.values()}
+    words.update(column.lower() for column in columns_read_by(statistic))
     for word in re.findall(r"""["']([^"']*)["']""", f"{statistic.describe()} {hypothesis.where}"):
         if word.lower() not in words:
             raise InputError(f"none of its runs has a setting of {word!r}.")

@@ -32,17 +32,15 @@ class Folder:
     def protocol(self) -> Protocol:
         if not self.protocol_path.exists():
             raise InputError(f"{self.path} has no {PROTOCOL}. `groklab study init` starts one.")
-        protocol, draw = read_protocol(self.protocol_path, self._recorded()), self.lock_path("draw")
+        protocol, draw = read_protocol(self.protocol_path, self._lock()), self.lock_path("draw")
         return protocol.with_drawn(read_document(draw)["runs"]) if draw.exists() else protocol
 
-    def _recorded(self) -> Document:
+    def _lock(self) -> Document:
         path = self.lock_path("protocol")
-        return read_document(path).get("recorded", {}) if path.exists() else {}
+        return read_document(path) if path.exists() else {}
 
     def ledger(self) -> Ledger:
-        path = self.lock_path("protocol")
-        begun = path.exists() and read_document(path).get("ledger", False)
-        return Ledger(self.path / "ledger.jsonl", begun_at_lock=begun)
+        return Ledger(self.path / "ledger.jsonl", begun_at_lock=self._lock().get("ledger", False))
 
     def begin_ledger(self) -> None:
         with self.ledger().appending() as ledger:

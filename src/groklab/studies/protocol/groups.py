@@ -55,7 +55,7 @@ class Group(TomlTable):
         try:
             configs = self.configs
         except InputError as error:
-            if not (runs := (info.context or {}).get(self.source_hash())):
+            if not (runs := info.context and info.context["recorded"].get(self.source_hash())):
                 raise
             configs = [RecordedConfig(settings, id, str(error)) for id, settings in runs.items()]
             vars(self)["configs"] = configs

@@ -251,13 +251,17 @@ def _explain(error: ValidationError) -> str:
     return f"{field}: {message}".removeprefix(": ")
 
 
-def read_protocol(path: Path, recorded: Mapping[str, Any] | None = None) -> Protocol:
-    """`recorded` is what a lock holds of the groups that need the user's code or files."""
+def read_protocol(path: Path, lock: Mapping[str, Any] | None = None) -> Protocol:
+    """A lock holds the groups that need the user's code or files, and how its slopes are fitted."""
+    context = lock and {
+        "recorded": lock.get("recorded", {}),
+        "censored": lock.get("censored", "drop"),
+    }
     content = read_settings_file(path)
     if isinstance(content.get("format"), int):
         require_format(path, content["format"], FORMAT)
     try:
-        return Protocol.model_validate(content, context=recorded)
+        return Protocol.model_validate(content, context=context)
     except ValidationError as error:
         message = _explain(error)
         raise InputError(f"{path}: {message}{'' if message[-1] in '.?' else '.'}") from None

@@ -1,0 +1,139 @@
+"""groklab measure, explain and find."""
+
+import inspect
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from groklab.api import inside as api
+from groklab.api import searching
+from groklab.cli.options import AsJson, Jobs, OnDevice, Scheduler, Specs, StorePath, Width
+from groklab.cli.output import print_json, print_table, tell
+from groklab.cli.runs import FILTER_HELP, select_runs
+from groklab.errors import InputError
+from groklab.files import check_output_path
+from groklab.networks.registry import MEASURES
+from groklab.report.explanation import summary
+from groklab.report.figures import COLUMN, FIGURE_SUFFIXES, lettering, save_figure, width_for
+from groklab.report.outcomes import ON_SCREEN, boundary_figure
+from groklab.report.text import boundary_text
+from groklab.runs.export import TABLE_SUFFIXES, as_text_table, export_table
+from groklab.runs.store import DEFAULT_STORE
+from groklab.runs.tables import TextTable
+from groklab.sweeps.searching import DEFAULT_RUNS
+
+app = Typer()
+
+MAX_PRINTED_ROWS = 200
+AT_HELP = "Steps, and mem, gen or end; log, or log:N for N steps a decade; or every:N."
+
+
+def _list_measures(as_json: bool) -> None:
+    rows = [[n, (inspect.getdoc(m.function) or "").partition("\n")[0]] for n, m in MEASURES.items()]
+    if as_json:
+        return print_json([{"name": name, "description": text} for name, text in rows])
+    return print_table(TextTable(["measure", "is"], rows), wrap=True)
+
+
+@app.command()
+def measure(
+    names: Annotated[
+        str | None, Argument(metavar="[NAME,...]", help="Without one, the measures are listed.")
+    ] = None,
+    words: Annotated[
+        list[str] | None, Argument(metavar="[ID]... [KEY=VALUE]...", help=FILTER_HELP)
+    ] = None,
+    at: Annotated[str, Option(metavar="STEPS", help=AT_HELP)] = "log",
+    out: Annotated[Path | None, Option(metavar="FILE", help="Export the table.")] = None,
+    store: StorePath = DEFAULT_STORE,
+    jobs: Jobs = None,
+    device: OnDevice = "cpu",
+    as_json: AsJson = False,
+) -> None:
+    """Measure stored runs at many steps, replaying them if need be."""
+    if not names:
+        return _list_measures(as_json)
+    if out:
+        check_output_path(out, TABLE_SUFFIXES)
+    if not (runs := select_runs(store, words or [])):
+        raise InputError(f"No {'matching ' if words else ''}runs in {store}. Train some first.")
+    table = api.measure(runs, *map(str.strip, names.split(",")), at=at, jobs=jobs, device=device)
+    if out:
+        export_table(lambda: table, out)
+        tell(f"Wrote {out}, from {len(runs):,} run(s).")
+    if as_json:
+        print_json(table.to_dict("records"))
+    elif not out:
+        is_long = len(table) > MAX_PRINTED_ROWS
+        shown = as_text_table(table.groupby("id").tail(1) if is_long else table)
+        print_table(shown._replace(note="Each run's last step. --out FILE gives all." * is_long))
+    return None
+
+
+@app.command()
+def explain(
+    id: Annotated[str, Argument(metavar="ID", help="Any unambiguous start of a run's id.")],
+    at: Annotated[str, Option(metavar="STEP", help="A step, or mem, gen or end.")] = "end",
+    out: Annotated[
+        Path | None, Option(metavar="FILE.html", help="The page. Without --json, explain.html.")
+    ] = None,
+    store: StorePath = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Write one page on what a run's network learnt, and when."""
+    path = out or (None if as_json else Path("explain.html"))
+    found = api.explain(id, path, at=at, store=store)
+    print_json(found) if as_json else print(*summary(found), sep="\n")
+    if path:
+        tell(f"Page: {path}")
+
+
+@app.command()
+def find(
+    key: Annotated[str, Option("--key", metavar="KEY", help="Such as task.train_fraction.")],
+    between: Annotated[tuple[float, float], Option(metavar="LOW HIGH", help="The range.")],
+    specs: Specs = None,
+    tolerance: Annotated[
+        float | None, Option(help="Stop within ± this. The default is a 24th of the range.")
+    ] = None,
+    max_runs: Annotated[int, Option(metavar="N", help="For each search.")] = DEFAULT_RUNS,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the boundary against a swept key.")
+    ] = None,
+    width: Width = None,
+    store: StorePath = DEFAULT_STORE,
+    jobs: Jobs = None,
+    device: OnDevice = "cpu",
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the value of a key at which runs stop generalising within the budget."""
+    inches = width_for(width, plot, ON_SCREEN, COLUMN)
+    if (
+        plot
+        and check_output_path(plot, FIGURE_SUFFIXES)
+        and not searching.swept_keys(specs or [], key)
+    ):
+        raise InputError("--plot needs another key with several values, such as task.p=23,31,41.")
+    found = searching.find(
+        *specs or [],
+        key=key,
+        between=between,
+        tolerance=tolerance,
+        max_runs=max_runs,
+        store=store,
+        jobs=jobs,
+        device=device,
+        client=scheduler,
+    )
+    every = found if isinstance(found, list) else [found]
+    if as_json:
+        records = [boundary.to_dict() for boundary in every]
+        print_json(records if found is every else records[0])
+    else:
+        print(*map(boundary_text, every), sep="\n")
+    if plot:
+        with lettering(inches):
+            save_figure(boundary_figure(every, inches), plot)
+        tell(f"Figure: {plot}")

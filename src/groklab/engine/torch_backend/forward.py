@@ -1,0 +1,112 @@
+"""A PyTorch module's forward pass, on NumPy's arrays."""
+
+import random
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from groklab.config.schema import Config
+from groklab.engine.torch_backend.learner import Learner
+from groklab.engine.torch_backend.objective import Objective
+from groklab.engine.torch_backend.state import to_numpy
+from groklab.networks.network import Network
+from groklab.runs.checkpoint import Arrays
+from groklab.tasks.build import split_data
+from groklab.tasks.dataset import Array, Examples
+
+_NOT_NEURONS = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax)
+
+
+def _is_activation(part: nn.Module) -> bool:
+    return type(part).__module__ == nn.ReLU.__module__ and not isinstance(part, _NOT_NEURONS)
+
+
+class TorchForward:
+    def __init__(self, config: Config, learner: Learner, held: Arrays | None) -> None:
+        """`held` is what the module holds while it is being trained. It is never loaded."""
+        self.config, self.data, self.trained = config, learner.data, list(learner.parameters)
+        self._learner, self._objective, self._held = learner, Objective(config, learner), held
+        self._tensors = learner.module.state_dict(keep_vars=True)
+        tables = {id(m.weight) for m in learner.module.modules() if isinstance(m, nn.Embedding)}
+        shapes = {name: tuple(tensor.shape) for name, tensor in learner.parameters.items()}
+        known = [name for name, tensor in learner.parameters.items() if id(tensor) in tables]
+        self.embeddings = learner.model.embeddings(shapes, known)
+
+    def tied_to(self, name: str) -> list[str]:
+        return [other for other, tensor in self._tensors.items() if tensor is self._tensors[name]]
+
+    def logits(self, weights: Arrays, inputs: Array) -> Array:
+        self._load(weights)
+        return self._learner.logits(inputs)
+
+    def activations(self, weights: Arrays, inputs: Array) -> Arrays:
+        """Each submodule's last output, if it has a row for each input."""
+        found: Arrays = {}
+
+        def note(name: str, value: Any) -> None:
+            value = value[0] if isinstance(value, tuple | list) and value else value
+            if isinstance(value, Tensor) and len(inputs) in value.shape[:2]:
+                found[name] = to_numpy(value.movedim(value.shape.index(len(inputs)), 0))
+
+        def hook(name: str, part: nn.Module, given: Any, output: Any) -> None:
+            note(name, output)
+            if _is_activation(part):
+                note("neurons", output)
+            if isinstance(part, nn.Linear):
+                note("features", given)
+
+        with ExitStack() as hooks:
+            for name, part in list(self._learner.module.named_modules())[1:]:
+                hooks.enter_context(part.register_forward_hook(partial(hook, name)))
+            logits = self.logits(weights, inputs)
+        return found | {"logits": logits}
+
+    @torch.no_grad()
+    def score(self, weights: Arrays, rows: Examples) -> tuple[float, float]:
+        self._load(weights)
+        return self._objective.score(*map(self._learner.tensor, rows))
+
+    def hessian_product(self, weights: Arrays, direction: Arrays) -> Arrays:
+        self._load(weights)
+        tensors = list(self._learner.parameters.values())
+        total = [torch.zeros_like(tensor) for tensor in tensors]
+        # Fused attention and recurrent layers have no second derivative.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False):
+            for loss in self._objective.shares(*map(self._learner.tensor, self.data.train)):
+                slopes = torch.autograd.grad(
+                    loss, tensors, create_graph=True, materialize_grads=True
+                )
+                pairs = zip(slopes, self.trained, strict=True)
+                along = torch.stack(
+                    [(g * torch.tensor(direction[n])).sum() for g, n in pairs]
+                ).sum()
+                parts = torch.autograd.grad(along, tensors, materialize_grads=True)
+                total = [so_far + part for so_far, part in zip(total, parts, strict=True)]
+        return dict(zip(self.trained, map(to_numpy, total), strict=True))
+
+    def _load(self, weights: Arrays) -> None:
+        self._learner.module.eval()
+        if weights is not self._held:
+            tensors = {name: torch.tensor(array) for name, array in weights.items()}
+            self._learner.module.load_state_dict(tensors, strict=False)
+
+
+def network_of(config: Config, learner: Learner, *, is_training: bool) -> Network:
+    state = learner.module.state_dict()
+    weights = {name: to_numpy(t) for name, t in state.items() if isinstance(t, Tensor)}
+    return Network(weights, TorchForward(config, learner, weights if is_training else None))
+
+
+def starting_network(config: Config) -> Network:
+    """This runs in the caller's process, whose random state is left as it was."""
+    states = np.random.get_state(), random.getstate()  # noqa: NPY002
+    with torch.random.fork_rng(devices=[]):
+        learner = Learner(config, split_data(config), torch.device("cpu"))
+    np.random.set_state(states[0])  # noqa: NPY002
+    random.setstate(states[1])
+    return network_of(config, learner, is_training=False)

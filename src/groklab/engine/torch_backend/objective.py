@@ -1,0 +1,56 @@
+"""A module's loss, accuracy and gradient on some rows."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from groklab.config.schema import Config
+from groklab.engine.torch_backend.learner import Learner
+from groklab.engine.torch_backend.losses import LOSSES, margins
+from groklab.networks.network import BLOCK_ROWS
+from groklab.tasks.dataset import IGNORED
+
+
+class Objective:
+    def __init__(self, config: Config, learner: Learner) -> None:
+        self._learner, self._signature = learner, learner.data.signature
+        self._loss, self._tolerance = LOSSES[config.loss_name], config.train.tolerance
+
+    def backward(self, inputs: Tensor, targets: Tensor) -> Callable[[], Tensor]:
+        """Adds the mean loss's gradient. Few optimisers ask for the loss itself."""
+        outputs, targets = self._counted(inputs, targets)
+        self._loss.backward(outputs, targets, len(targets))
+        return lambda: self._loss.value(outputs.detach(), targets).mean()
+
+    def score(self, inputs: Tensor, targets: Tensor) -> tuple[float, float]:
+        """The mean loss and the rows that are right. Its gradient is added, unless that is off."""
+        count, loss, right = self._count(targets), 0.0, 0
+        for x, y in zip(inputs.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
+            outputs, wanted = self._counted(x, y)
+            if torch.is_grad_enabled():
+                self._loss.backward(outputs, wanted, count)
+            losses = self._loss.value(outputs := outputs.detach(), wanted)
+            if self._signature.regression:
+                is_right = losses < self._tolerance
+            else:
+                is_right = margins(outputs, wanted).amax(1) < 0
+            if self._signature.length:
+                is_right = (y == IGNORED).masked_scatter_(y != IGNORED, is_right).all(1)
+            loss, right = loss + float(losses.sum()) / count, right + int(is_right.sum())
+        return loss, right
+
+    def shares(self, inputs: Tensor, targets: Tensor) -> Iterator[Tensor]:
+        """Each block's share of the mean loss, for autograd."""
+        for x, y in zip(inputs.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
+            yield self._loss.value(*self._counted(x, y)).sum() / self._count(targets)
+
+    def _count(self, targets: Tensor) -> int:
+        return int((targets != IGNORED).sum()) if self._signature.length else len(targets)
+
+    def _counted(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs and targets. With several targets a row, those not masked, as one list."""
+        outputs = self._learner.outputs(inputs)
+        if not self._signature.length:
+            return outputs, targets
+        return outputs[kept := targets != IGNORED], targets[kept]

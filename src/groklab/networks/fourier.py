@@ -1,0 +1,100 @@
+"""A network's logits and embeddings in its task's Fourier basis."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from groklab.errors import InputError
+from groklab.networks.basis import ABSENT, NO_BASIS, Basis, basis_of
+from groklab.networks.network import BLOCK_ROWS, Network, forward_of
+from groklab.tasks.dataset import Array, Examples
+
+KEY_SHARE = 0.01
+
+
+def required_basis(net: Network) -> Basis:
+    if not (basis := basis_of(forward_of(net).config.task)):
+        raise InputError(NO_BASIS)
+    return basis
+
+
+def cross_entropy(logits: Array, labels: Array) -> float:
+    margins = logits - np.take_along_axis(logits, labels[:, None], axis=1)
+    peak = margins.max(axis=1)
+    np.put_along_axis(margins, labels[:, None], -np.inf, axis=1)
+    others = np.exp(margins - peak[:, None]).sum(axis=1)
+    return float((peak + np.log1p(np.expm1(-peak) + others)).mean())
+
+
+def only(frequencies: Collection[int], values: Array) -> Array:
+    """The part of each column that lies at these frequencies."""
+    spectrum = np.fft.rfft(values, axis=0)
+    kept = np.isin(np.arange(len(spectrum)), list(frequencies))
+    return np.fft.irfft(spectrum * kept[:, None], len(values), axis=0)
+
+
+def power_of(values: Array) -> Array:
+    """[frequency from 1, column]. It adds up to the columns' variances."""
+    power = 2 * np.abs(np.fft.rfft(values.astype(float), axis=0)[1:] / len(values)) ** 2
+    power[-1] /= 1 if len(values) % 2 else 2  # the fastest wave of an even cycle has no sine
+    return np.asarray(power)
+
+
+class LogitWaves:
+    """The logits' projections on cos and sin of 2πk·s/n, where s is the task's sum."""
+
+    def __init__(self, net: Network) -> None:
+        self._net, self._basis = net, required_basis(net)
+
+    @cached_property
+    def by_sum(self) -> Array:
+        """[sum, class]: the mean logits of the rows that have each sum."""
+        rows, order = self._basis.rows(), self._basis.order
+        blocks = np.split(rows, range(BLOCK_ROWS, len(rows), BLOCK_ROWS))
+        totals = sum(np.eye(order)[self._basis.sums(b)].T @ self._net.logits(b) for b in blocks)
+        return np.asarray(totals * order / len(rows))
+
+    def shares(self) -> Array:
+        """Of each frequency from 1. What all classes share changes no answer, and is left out."""
+        power = power_of(self.by_sum - self.by_sum.mean(axis=1, keepdims=True)).sum(axis=1)
+        return power / (power.sum() or 1)  # type: ignore[no-any-return]
+
+    def key_frequencies(self) -> list[int]:
+        return [int(k) + 1 for k in np.flatnonzero(self.shares() >= KEY_SHARE)]
+
+    def restricted(self, keys: Sequence[int]) -> Examples:
+        """Logits of these frequencies and the mean alone, with their labels. A row for each sum."""
+        return Examples(only([0, *keys], self.by_sum), self._basis.classes)
+
+    def excluded(self, keys: Sequence[int], rows: Examples) -> Examples:
+        """Logits without these frequencies, with their labels."""
+        rows = rows.take(self._basis.sums(rows.inputs) != ABSENT)
+        waves = only(keys, self.by_sum)[self._basis.sums(rows.inputs)]
+        return Examples(self._net.logits(rows.inputs) - waves, rows.targets)
+
+
+def token_tables(net: Network) -> Iterator[tuple[str, int]]:
+    """The name and first row of each table of tokens. A one-hot layer has one for each operand."""
+    forward = forward_of(net)
+    tokens, positions = forward.data.signature.tokens, forward.data.signature.inputs[0]
+    for name in forward.embeddings:
+        is_stacked = len(net.weights[name]) == positions * tokens
+        yield from ((name, position * tokens) for position in range(positions if is_stacked else 1))
+
+
+def embedding_of(net: Network, tokens: Array | None = None) -> Array:
+    """The first table's rows for these tokens, or for all."""
+    if not (first := next(token_tables(net), None)):
+        raise InputError("This model has no embedding: no matrix with a row for each token.")
+    every = np.arange(forward_of(net).data.signature.tokens)
+    return net.weights[first[0]][every if tokens is None else tokens].astype(float)
+
+
+def with_embeddings_at(net: Network, frequencies: Collection[int]) -> Network:
+    """The network whose tables of tokens keep only their mean and these frequencies."""
+    tokens = required_basis(net).tokens
+    changed = {name: net.weights[name].copy() for name, _ in token_tables(net)}
+    for name, first in token_tables(net):
+        changed[name][first + tokens] = only([0, *frequencies], changed[name][first + tokens])
+    return net.with_weights(changed)

@@ -1,0 +1,70 @@
+"""Every measure by name: the built-in ones, and those that a user registers."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from groklab.config.entries import Entry, Function, Registry, require_call
+from groklab.errors import InputError, unknown
+from groklab.networks.measures import BUILT_IN
+from groklab.networks.network import Network
+from groklab.plugins.calling import blamed_on, time_limit
+from groklab.runs.trace import TRACE_KEYS, rounded
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MeasureEntry(Entry):
+    function: Function
+
+
+MEASURES = Registry("measure", {f.__name__: MeasureEntry(keys=(), function=f) for f in BUILT_IN})
+
+
+def register_measure(name: str, function: Function) -> None:
+    """Make `function(net)` available to `measure`, `plot` and hypotheses.
+
+    It returns a number, or a dict of numbers, whose columns are then called NAME.KEY.
+    """
+
+    def entry_of(function: Function) -> MeasureEntry:
+        require_call(function, ["net"])
+        if name.lower() in ("id", *TRACE_KEYS):
+            raise InputError("has the name of a column that every run has. Choose another")
+        return MeasureEntry(keys=(), function=function, plugin=function)
+
+    MEASURES.register(name, function, entry_of)
+
+
+def measure_behind(column: str) -> str:
+    return column.partition(".")[0].lower()
+
+
+def unknown_measure(name: str, *columns: str) -> InputError:
+    hint = "One of your own must be registered first, in a script or with --plugin FILE."
+    return InputError(f"{unknown('measure', name, [*MEASURES, *columns])} {hint}")
+
+
+def _number(value: Any) -> float:
+    value = value.detach().cpu() if hasattr(value, "detach") else value
+    array = np.asarray(np.nan if value is None else value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        found = f"an array of shape {array.shape}" if array.ndim else type(value).__name__
+        raise InputError(f"It must return a number or a dict of numbers, and not {found}")
+    return rounded(float(array.item()))
+
+
+def measured(name: str, net: Network) -> dict[str, float]:
+    """A value for each column. The function gets a copy of the weights, which it may change."""
+    entry, label = MEASURES[name], f"The measure {name}, at step {net.step}"
+    with ExitStack() as stack:
+        if entry.plugin:
+            stack.enter_context(time_limit(label))
+        with blamed_on(label), np.errstate(all="ignore"), redirect_stdout(sys.stderr):
+            found = entry.function(net.with_weights({}))
+            if isinstance(found, Mapping):
+                return {f"{name}.{key}": _number(value) for key, value in found.items()}
+            return {name: _number(found)}

@@ -1,0 +1,169 @@
+"""The page that `explain` writes: what a network learnt, and when."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from groklab.analysis.circuit import PURE_SHARE, Figures, circle, embedding_frequencies
+from groklab.analysis.explaining import measures_for
+from groklab.networks.fourier import KEY_SHARE, embedding_of, required_basis
+from groklab.networks.network import Network, forward_of
+from groklab.report.blocks import Block, Bullets, Heading, Paragraph, Picture, to_html
+from groklab.report.curves import curves_figure
+from groklab.report.figures import COLOURS, SCREEN, new_figure, tidy
+from groklab.runs.run import SHORT_ID, Run
+from groklab.runs.tables import MISSING, TextTable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_CIRCLES = 6
+MAX_LISTED = 12
+_SHADES = (COLOURS[4], COLOURS[5], COLOURS[2])
+_KEPT = {"all": "everything", "key": "only the key frequencies", "other": "all but those"}
+
+
+def summary(found: Figures) -> list[str]:
+    lines = [
+        f"At step {found['step']:,}, accuracy is {found['train_acc']:.1%} on the training rows "
+        f"and {found['test_acc']:.1%} on the test rows."
+    ]
+    if found["basis"]:
+        keys, shares = found["key_frequencies"], found["logit_shares"]
+        listed = ", ".join(map(str, keys[:MAX_LISTED])) + ", …" * (len(keys) > MAX_LISTED)
+        lines.append(
+            f"Key frequencies: {listed or 'none'}. These {len(keys)} of {len(shares)} hold "
+            f"{sum(shares[k - 1] for k in keys):.0%} of the logits' power."
+        )
+        _, kept, removed, *_ = found["ablations"]
+        lines.append(
+            f"With only them in the {kept['of']}, test accuracy is {kept['test_acc']:.1%}. "
+            f"Without them it is {removed['test_acc']:.1%}, where chance is {found['chance']:.1%}."
+        )
+    if neurons := found["neurons"]:
+        lines.append(
+            f"{neurons['pure']} of {neurons['count']} neurons have over {PURE_SHARE:.0%} of their "
+            "variance at one frequency."
+        )
+    if found["phases"]:
+        spans = (f"{phase['name']} to step {phase['end']:,}" for phase in found["phases"])
+        lines.append(f"Phases: {', '.join(spans)}.")
+    return [*lines, *found["notes"]]
+
+
+def _curves(run: Run, net: Network, found: Figures) -> Figure:
+    from matplotlib.patches import Patch
+
+    figure = curves_figure([run], also=measures_for(net))
+    shaded = list(zip(found["phases"], _SHADES, strict=False))
+    for axes in figure.axes:
+        for phase, shade in shaded:
+            axes.axvspan(max(1, phase["start"]), phase["end"], color=shade, alpha=0.15, linewidth=0)
+    if patches := [Patch(color=shade, alpha=0.3, label=phase["name"]) for phase, shade in shaded]:
+        figure.legend(handles=patches, loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def _spectra(net: Network, found: Figures) -> Figure:
+    keys = found["key_frequencies"]
+    counts = np.zeros(len(found["logit_shares"]))
+    for row in found["neurons"]["by_frequency"] if found["neurons"] else ():
+        counts[row["frequency"] - 1] = row["neurons"]
+    panels = [
+        ("share of the logits' power", found["logit_shares"], keys),
+        (
+            "share of the embedding's power",
+            found["embedding_shares"],
+            embedding_frequencies(required_basis(net), keys),
+        ),
+        ("neurons", list(counts) if found["neurons"] else [], keys),
+    ]
+    figure, panels = new_figure(SCREEN, 3), [panel for panel in panels if panel[1]]
+    for number, (label, heights, marked) in enumerate(panels, 1):
+        axes, frequencies = figure.add_subplot(1, len(panels), number), range(1, len(heights) + 1)
+        axes.bar(frequencies, heights, color=[COLOURS[k in marked] for k in frequencies])
+        axes.locator_params("x", integer=True)
+        tidy(axes, "frequency", label)
+    return figure
+
+
+def _circles(net: Network, found: Figures) -> Figure:
+    basis, shares = required_basis(net), found["embedding_shares"]
+    frequencies = embedding_frequencies(basis, found["key_frequencies"])
+    strongest = sorted(sorted(frequencies, key=lambda k: -shares[k - 1])[:MAX_CIRCLES])
+    figure = new_figure(SCREEN, min(3, 0.3 + SCREEN / len(strongest)))
+    for number, k in enumerate(strongest, 1):
+        axes, turns = figure.add_subplot(1, len(strongest), number), np.arange(basis.order) * k
+        x, y = circle(net, basis, k).T
+        axes.scatter(
+            x,
+            y,
+            c=turns % basis.order,
+            cmap="twilight",
+            edgecolors="0.4",
+            linewidths=0.3,
+            s=16,
+        )
+        axes.set_title(f"k = {k}: {shares[k - 1]:.0%} of the power", fontsize=9)
+        axes.set(aspect="equal", xticks=[], yticks=[])
+    return figure
+
+
+def _components(net: Network) -> Figure:
+    table = embedding_of(net)
+    left, sizes, _ = np.linalg.svd(table - table.mean(axis=0), full_matrices=False)
+    x, y = np.pad(left * sizes, ((0, 0), (0, 1)))[:, :2].T
+    figure = new_figure(5.5, 4)
+    axes = figure.subplots()
+    figure.colorbar(axes.scatter(x, y, c=range(len(x)), cmap="viridis", s=18), label="token")
+    tidy(axes, "first component", "second component")
+    return figure
+
+
+def _blocks(run: Run, net: Network, found: Figures) -> Iterator[Block]:
+    yield Bullets(summary(found))
+    yield Heading("When")
+    yield Picture(
+        partial(_curves, run, net, found),
+        "Restricted loss keeps only the final key frequencies in the logits, and excluded loss "
+        "removes them."
+        if found["basis"]
+        else "The run's curves, and each matrix's effective rank.",
+    )
+    yield Heading("What")
+    if found["basis"]:
+        caption = f"Key frequencies, in orange, hold {KEY_SHARE:.0%} of the logits' power or more."
+        yield Picture(partial(_spectra, net, found), caption)
+        rows = [
+            [a["of"], _KEPT[a["keeps"]], f"{a['test_acc']:.1%}", f"{a['test_loss']:.3g}"]
+            for a in found["ablations"]
+        ]
+        note = (
+            "An ablation of the embedding runs the changed network, and is the stronger evidence. "
+            "One of the logits averages in the training rows, which flatters a memorising network."
+        )
+        yield TextTable(["ablated", "keeps", "test accuracy", "test loss"], rows, note)
+    if found["embedding_shares"] and found["key_frequencies"]:
+        caption = "The tokens in each frequency's plane, coloured by the angle they should have."
+        yield Picture(partial(_circles, net, found), caption)
+    elif forward_of(net).embeddings:
+        yield Picture(partial(_components, net), "The embedding's two principal components.")
+    rows = [
+        [
+            layer["name"],
+            f"{layer['norm']:.3g}",
+            f"{rank:.1f}" if (rank := layer["effective_rank"]) else MISSING,
+        ]
+        for layer in found["layers"]
+    ]
+    yield TextTable(["weights", "norm", "effective rank"], rows)
+    yield Heading("The run")
+    yield Paragraph(" ".join(f"{key}={value}" for key, value in run.settings.items()))
+
+
+def explanation_page(run: Run, net: Network, found: Figures) -> str:
+    return to_html(f"What run {run.id[:SHORT_ID]} learnt", list(_blocks(run, net, found)))

@@ -1,0 +1,102 @@
+"""A report's methods section, written from the protocol."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from groklab.config.entries import NAME_KEYS
+from groklab.config.keys import MILESTONE_KEYS, PLUGIN_KEYS, Settings
+from groklab.report.blocks import Block, Bullets, Heading, Paragraph
+from groklab.runs.cells import sort_key
+from groklab.runs.tables import text_of
+from groklab.studies.documents import Document
+from groklab.studies.hypotheses.statistics import LineFit
+from groklab.studies.protocol.schema import Hypothesis, Protocol
+
+MAX_LISTED = 8
+_OPENINGS = {
+    "task": "The task was",
+    "model": "The model was",
+    "optimizer": "The optimiser was",
+    "train": "Training had",
+    "intervention": "The interventions were",
+    "extra": "Other settings were",
+}
+_LABELS = {
+    "optimizer.lr": "learning rate",
+    "task.train_fraction": "training fraction",
+    "train.steps": "a budget in steps of",
+    "train.log_every": "logging interval",
+    "train.stop": "stopping rule",
+}
+
+
+def _joined(words: Sequence[str], last: str) -> str:
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _values(planned: Sequence[Settings], key: str) -> str:
+    values: list[Any] = sorted({s[key] for s in planned if key in s}, key=lambda v: sort_key([v]))
+    if len(values) <= MAX_LISTED:
+        text = _joined(list(map(text_of, values)), "or")
+    elif all(isinstance(value, int | float) for value in values):
+        text = f"from {values[0]:g} to {values[-1]:g} ({len(values)} values)"
+    else:
+        text = f"one of {len(values)}"
+    return text + " (in some runs)" * any(key not in settings for settings in planned)
+
+
+def _sentences(planned: Sequence[Settings]) -> Iterator[str]:
+    keys = dict.fromkeys(key for settings in planned for key in settings)
+    for section, opening in _OPENINGS.items():
+        name_key, left_out = f"{section}.{NAME_KEYS.get(section)}", (*MILESTONE_KEYS, *PLUGIN_KEYS)
+        own = [k for k in keys if k.startswith(f"{section}.") and k not in (name_key, *left_out)]
+        labels = (_LABELS.get(key) or key.partition(".")[2].replace("_", " ") for key in own)
+        details = _joined(
+            [f"{label} {_values(planned, k)}" for label, k in zip(labels, own, strict=True)], "and"
+        )
+        name = _values(planned, name_key) if name_key in keys else ""
+        if name or details:
+            yield f"{opening} {', with '.join(filter(None, [name, details]))}."
+    for name, split in (("mem", "training"), ("gen", "test")):
+        for key, reached in (
+            (f"train.{name}_loss", "loss of at most"),
+            (f"train.{name}_threshold", "accuracy of at least"),
+        ):
+            if key in keys:
+                level = f"{split} {reached} {_values(planned, key)}"
+                yield f"t_{name} was the first logged step with a {level}."
+                break
+    if "seed" in keys:
+        yield f"The seed was {_values(planned, 'seed')}."
+
+
+def _analysis(hypothesis: Hypothesis, result: Document) -> str:
+    chosen = f", where {hypothesis.where}" if hypothesis.where else ""
+    text = (
+        f"{hypothesis.name} holds if {result['rule']}, for {result['measures']}, "
+        f"over the {result['n']} runs of {_joined(hypothesis.runs, 'and')}{chosen}."
+    )
+    if not isinstance(hypothesis.statistic, LineFit):
+        return text
+    if hypothesis.statistic.bounds_censored_runs:
+        return (
+            f"{text} The line is fitted by normal maximum likelihood, with censored runs as bounds."
+        )
+    return f"{text} The line is fitted by least squares, without the censored runs."
+
+
+def methods_blocks(protocol: Protocol, results: Document) -> Iterator[Block]:
+    yield Heading("Methods")
+    date = results["locks"][0]["created"][:10]
+    yield Paragraph(
+        f"The runs, statistics and decision rules were locked on {date}. "
+        "A run that used its budget without generalising is censored."
+    )
+    for name, group in protocol.runs.items():
+        if planned := [config.settings for config in group.configs]:
+            kind = "exploratory " * group.exploratory + "imported " * group.imported
+            yield Paragraph(
+                " ".join([f"The group {name} has {len(planned)} {kind}runs.", *_sentences(planned)])
+            )
+    locked = (hypothesis for hypothesis in protocol.hypotheses if not hypothesis.exploratory)
+    yield Bullets(list(map(_analysis, locked, results["hypotheses"])))

@@ -1,0 +1,181 @@
+"""Searches one key for the value at which runs stop generalising within their budget."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import InitVar, asdict, dataclass, field, replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from groklab.analysis.boundary import LEVEL, Belief, Trial
+from groklab.config.keys import SEED_KEYS, Settings
+from groklab.config.schema import Config
+from groklab.errors import GroklabError
+from groklab.runs.run import SHORT_ID, Run, setting_of
+
+DEFAULT_RUNS = 30
+MIN_SEEDS = 12  # fewer cannot show how much seeds differ
+DEFAULT_TOLERANCE = 1 / 24  # of the range, either way
+MAX_AT_ONCE = 8  # for one search. More would mostly repeat each other
+SEEDS_AT_ENDS = 4  # before they are said to behave alike
+NEAR_END = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boundary:
+    """What `find` found. `value` and `interval` are None if both ends behave alike."""
+
+    key: str
+    value: float | None = None  # where half of the seeds generalise within the budget
+    interval: list[float] | None = None
+    level: float = LEVEL
+    generalises: str | None = None  # "above" or "below" the value
+    budget: int
+    settings: dict[str, Any] = field(default_factory=dict)  # what sets it apart from other searches
+    warnings: list[str] = field(default_factory=list)
+    runs: list[str] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Range:
+    """It is searched on a log scale if it spans a factor of ten or more."""
+
+    low: float
+    high: float
+    is_whole: bool
+
+    @property
+    def _is_log(self) -> bool:
+        return 0 < 10 * self.low <= self.high
+
+    def place(self, value: float) -> float:
+        low, at, high = (math.log(v) if self._is_log else v for v in (self.low, value, self.high))
+        return (at - low) / (high - low)
+
+    def value(self, place: float) -> float:
+        """Rounded to under a hundredth of the range, which keeps configs readable."""
+        if not 0 < place < 1:
+            return self.high if place > 0 else self.low
+        if self._is_log:
+            return float(f"{self.low * (self.high / self.low) ** place:.3g}")
+        digits = 2 - math.floor(math.log10(self.high - self.low))
+        return round(self.low + (self.high - self.low) * float(place), digits)
+
+    def setting(self, place: float) -> float:
+        return round(self.value(place)) if self.is_whole else self.value(place)
+
+
+@dataclass
+class Search:
+    """Its nth run has the nth seed, so a repeated search meets the same runs in the same order."""
+
+    config_at: Callable[[float, int], Config]  # from a value, and a count of earlier seeds
+    key: str
+    span: Range
+    tolerance: float | None
+    max_runs: int
+    stored: InitVar[Sequence[Run]]
+
+    def __post_init__(self, stored: Sequence[Run]) -> None:
+        self._first, _ = (self.config_at(self.span.setting(end), 0) for end in (0, 1))
+        self._stored = list(filter(self._differs_in_key_and_seed_alone, stored))
+        self._runs: dict[str, Run] = {}
+        self._seeds = 0  # used so far
+
+    def next_configs(self, count: int) -> list[Config]:
+        """There are none once it has finished."""
+        count = min(count, MAX_AT_ONCE, self.max_runs - self._seeds)
+        if self._seeds >= SEEDS_AT_ENDS and self._ends_agree():
+            return []
+        if not self._seeds or self._ends_agree():
+            ends = [self._next_seed(end, is_needed=True) for end in (0, 1)]
+            inner = map(self._next_seed, np.linspace(0, 1, 0 if self._runs else count)[1:-1])
+            return list(chain(*ends, *inner))
+        if count < 1 or (self._seeds >= MIN_SEEDS and self._is_precise()):
+            return []
+        return list(chain(*map(self._next_seed, Belief(self._trials()).next_places(count))))
+
+    def take(self, runs: Iterable[Run]) -> None:
+        for run in runs:
+            if run.status == "crashed":
+                raise GroklabError(f"Run {run.id[:SHORT_ID]} crashed. {run.error}")
+            self._runs[run.id] = run
+
+    def result(self, settings: Settings) -> Boundary:
+        budget, span, belief = self._first.train.steps, self.span, Belief(self._trials())
+        found = Boundary(key=self.key, budget=budget, settings=settings, runs=list(self._runs))
+        if self._ends_agree():
+            did = any(trial.t_gen is not None for trial in self._trials() if trial.place == 0)
+            alike = (
+                f"Both ends behave alike: at {self.key}={span.low:g} and {span.high:g}, "
+                f"{'every' if did else 'no'} run generalised within {budget:,} steps. "
+                f"Try another range, or a {'smaller' if did else 'larger'} train.steps."
+            )
+            return replace(found, warnings=[alike])
+        low, high = belief.interval
+        doubts = {
+            "The interval is wider than was asked. Allow more runs.": not self._is_precise(),
+            "The boundary may lie outside the range. Widen it.": min(low, 1 - high) < NEAR_END,
+        }
+        return replace(
+            found,
+            value=span.value(belief.estimate),
+            interval=[span.value(low), span.value(high)],
+            generalises="above" if belief.generalises_above else "below",
+            warnings=[doubt for doubt, applies in doubts.items() if applies],
+        )
+
+    def _next_seed(self, place: float, *, is_needed: bool = False) -> list[Config]:
+        """Stored runs of that seed stand in for the run at this place, unless it is needed."""
+        number, self._seeds = self._seeds, self._seeds + 1
+        own = (run for run in self._stored if run.settings["seed"] == self._first.seed + number)
+        values = {setting_of(run, self.key) for run in own if self._is_its_own(run, number)}
+        if is_needed or not values:
+            values.add(self.span.setting(place))
+        return [self.config_at(value, number) for value in sorted(values)]
+
+    def _is_its_own(self, run: Run, number: int) -> bool:
+        return run.id == self.config_at(setting_of(run, self.key), number).id
+
+    def _differs_in_key_and_seed_alone(self, run: Run) -> bool:
+        value, ignored = setting_of(run, self.key), dict.fromkeys((self.key, *SEED_KEYS))
+        is_inside = isinstance(value, int | float) and self.span.low <= value <= self.span.high
+        is_alike = run.settings | ignored == self._first.settings | ignored
+        return is_inside and is_alike and run.status != "crashed"
+
+    def _trials(self) -> list[Trial]:
+        budget, runs = self._first.train.steps, self._runs.values()
+        places = (self.span.place(setting_of(run, self.key)) for run in runs)
+        return [
+            Trial(at, r.settings["seed"], r.t_gen, budget)
+            for at, r in zip(places, runs, strict=True)
+        ]
+
+    def _ends_agree(self) -> bool:
+        return len({trial.t_gen is None for trial in self._trials() if trial.place in (0, 1)}) == 1
+
+    def _is_precise(self) -> bool:
+        low, high = Belief(self._trials()).interval
+        if self.tolerance is None and high - low <= 2 * DEFAULT_TOLERANCE:
+            return True
+        width = self.span.value(high) - self.span.value(low)
+        return width <= max(2 * (self.tolerance or 0), self.span.is_whole)
+
+
+def run_searches(
+    searches: Sequence[Search], train: Callable[[list[Config]], Sequence[Run]], workers: int
+) -> None:
+    """In rounds, so that a quick run's result counts no sooner than a slow one's."""
+    while searches:
+        share = math.ceil(workers / len(searches))
+        asked = [
+            (search, configs) for search in searches if (configs := search.next_configs(share))
+        ]
+        runs = iter(train([config for _, configs in asked for config in configs]))
+        for search, configs in asked:
+            search.take(islice(runs, len(configs)))
+        searches = [search for search, _ in asked]
