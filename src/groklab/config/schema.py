@@ -20,6 +20,7 @@ from groklab.config.fields import (
     Labels,
     Name,
     OrOff,
+    Percent,
     Rule,
     key,
     whole,
@@ -34,7 +35,7 @@ Settings = dict[str, Any]
 Activation = Literal["relu", "gelu", "square", "tanh"]
 InitScheme = Literal["uniform", "normal", "nanda", "torch"]
 LossName = Literal["cross_entropy", "mse", "hinge"]
-Precision = Literal["float32", "float32_textbook", "float64"]
+Precision = Literal["float32", "float32_textbook", "float64", "bfloat16"]
 
 
 class Section(BaseModel):
@@ -175,14 +176,14 @@ class TrainConfig(Section):
     mem_loss: AmountOrOff = key(None, "none, or a loss above 0")
     gen_loss: AmountOrOff = key(None, "none, or a loss above 0")
     tolerance: Float = key(0.01, "a squared error above 0", gt=0)
-    log_every: Annotated[Literal["auto"] | Count, AnyCase] = key(
-        "auto", "auto, or a whole number from 1"
+    log_every: Annotated[Literal["auto"] | Count | Percent, AnyCase] = key(
+        "auto", "auto, a whole number from 1, or a whole percentage such as 8%"
     )
     stop: Annotated[Literal["generalised", "budget"], AnyCase] = key(
         "generalised", "generalised or budget"
     )
     precision: Annotated[Precision, AnyCase] = key(
-        "float32", "float32, float32_textbook or float64"
+        "float32", "float32, float32_textbook, float64 or bfloat16"
     )
 
     @property

@@ -6,10 +6,14 @@ import os
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from groklab import engine
 from groklab.errors import InputError
 
 _BY_CPU_LEVEL = ("baseline", "avx2", "avx512")
+BFLOAT16 = "bfloat16"  # a precision, and the build that has it
 _SUFFIXES = (".so", ".dll", ".dylib")
 
 log = logging.getLogger(__name__)
@@ -29,7 +33,7 @@ def library(kernel: str) -> ctypes.CDLL | None:
         return None
     try:
         build = ctypes.CDLL(str(file))
-        build.groklab_attention  # noqa: B018  (a stale build lacks it)
+        build.groklab_square  # noqa: B018  (a stale build lacks it)
     except (OSError, AttributeError) as error:
         say_unusable(kernel, error)
         return None
@@ -64,7 +68,32 @@ def chosen_kernel() -> str | None:
     return wanted or (choices[-1] if choices else None)
 
 
+def has_bfloat16() -> bool:
+    build = library("avx512") if chosen_kernel() == "avx512" else None
+    return bool(build and build.groklab_cpu_has_bfloat16() and library(BFLOAT16))
+
+
+def kernel_for(precision: str) -> str | None:
+    if precision != BFLOAT16:
+        return chosen_kernel()
+    if not has_bfloat16():
+        raise InputError(
+            "train.precision=bfloat16 needs groklab's kernel on a CPU with AVX-512 BF16, such as "
+            "AMD's Zen 4 or Intel's Sapphire Rapids. Use float32 here."
+        )
+    return BFLOAT16
+
+
 def use_threads(count: int) -> None:
     """The kernel gives the same bits on any number of threads."""
+    for kernel in filter(None, [chosen_kernel(), has_bfloat16() and BFLOAT16]):
+        if build := library(kernel):
+            build.groklab_set_threads(count)
+
+
+def square_into(matrix: NDArray[np.float32], out: NDArray[np.float32]) -> None:
+    """With the kernel's own product, since NumPy's may be held to other instructions."""
     if (kernel := chosen_kernel()) and (build := library(kernel)):
-        build.groklab_set_threads(count)
+        build.groklab_square(matrix.ctypes, out.ctypes, len(matrix))
+    else:
+        np.matmul(matrix, matrix, out=out)

@@ -1,4 +1,8 @@
 // Exposes the kernel to XLA, and tells Python which builds of it this CPU can run.
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "attention.h"
 #include "fold.h"
 #include "product.h"
@@ -92,6 +96,11 @@ GROKLAB_EXPORT void* groklab_attention(const xla::Call* call) {
   return xla::handle(call, run_attention<float>, run_attention<double>);
 }
 
+// For timing this core.
+GROKLAB_EXPORT void groklab_square(float* matrix, float* out, int size) {
+  product<float>({{matrix, size, size}, 1}, {{matrix, size, size}, 1}, {{out, size, size}, 1});
+}
+
 GROKLAB_EXPORT void groklab_set_xla_version(int minor) { xla::minor_version = minor; }
 
 GROKLAB_EXPORT void groklab_set_threads(int count) { Team::shared().set_size(count); }
@@ -103,6 +112,16 @@ GROKLAB_EXPORT int groklab_cpu_level() {
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   return avx512 ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+// Given AVX-512. Older compilers' __builtin_cpu_supports does not know it.
+GROKLAB_EXPORT int groklab_cpu_has_bfloat16() {
+#if defined(__x86_64__)
+  unsigned features = 0, unused;
+  return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 5 & 1;
 #else
   return 0;
 #endif

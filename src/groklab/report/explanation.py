@@ -109,7 +109,7 @@ def _circles(net: Network, found: Figures) -> Figure:
             s=16,
         )
         axes.set_title(f"k = {k}: {shares[k - 1]:.0%} of the power", fontsize=9)
-        axes.set(aspect="equal", xticks=[], yticks=[])
+        axes.set(aspect="equal", adjustable="datalim", box_aspect=1, xticks=[], yticks=[])
     return figure
 
 

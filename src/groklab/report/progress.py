@@ -62,10 +62,11 @@ def progress_display(enabled: bool = True, verb: str = "Training") -> Iterator[O
 
 def counter_display(enabled: bool) -> Callable[[int, int], None]:
     """A line now and then, for work that is usually quick."""
-    console, last_line = Console(stderr=True, highlight=False, quiet=not enabled), time.monotonic()
+    console, last_line = Console(stderr=True, highlight=False, quiet=not enabled), 0.0
 
     def show(done: int, total: int) -> None:
         nonlocal last_line
+        last_line = last_line or time.monotonic()
         if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
             console.print(f"Measured {done:,} of {total:,} networks.")
             last_line = time.monotonic()
