@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from groklab.grids.resolving import REGISTRIES
+from groklab.networks.registry import MEASURES
 
 # A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -31,5 +32,5 @@ def in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def without_plugins():
     yield
-    for registry in REGISTRIES.values():
+    for registry in (*REGISTRIES.values(), MEASURES):
         registry.forget_plugins()

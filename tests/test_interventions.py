@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from groklab.engine.measures import fourier_concentration, spectral_entropy
 
 import groklab
 from groklab.engine.jax_backend.losses import LOSSES
@@ -12,6 +11,7 @@ from groklab.engine.loop import advance
 from groklab.models.initial import initial_weights
 from groklab.models.registry import architecture_of
 from groklab.models.x64 import enable_x64
+from groklab.networks.measures import concentration_of, entropy_of
 from groklab.tasks.build import build_table, split_data
 from tests import textbook
 from tests.helpers import TINY, assert_close, cli, config_of
@@ -166,11 +166,11 @@ def test_restricted_and_excluded_loss_are_the_projections_on_the_final_frequenci
 
 def test_concentration_and_entropy_at_their_extremes():
     angles = 2 * np.pi * np.arange(31)[:, None] / 31
-    assert_close(fourier_concentration(np.cos(angles * [3, 7]) + 5), 1, 1e-5)
-    assert_close(fourier_concentration(np.cos(3 * angles) + np.sin(7 * angles)), 0.5, 1e-5)
-    assert_close(fourier_concentration(np.eye(31)), 1 / 15, 1e-5)
-    assert_close(spectral_entropy(np.cos(angles * [1, 2, 3, 4])), 1, 1e-5)
-    assert spectral_entropy(np.cos(angles) * [1, 2, 3, 4]) < 1e-4
+    assert_close(concentration_of(np.cos(angles * [3, 7]) + 5), 1, 1e-5)
+    assert_close(concentration_of(np.cos(3 * angles) + np.sin(7 * angles)), 0.5, 1e-5)
+    assert_close(concentration_of(np.eye(31)), 1 / 15, 1e-5)
+    assert_close(entropy_of(np.cos(angles * [1, 2, 3, 4])), 1, 1e-5)
+    assert entropy_of(np.cos(angles) * [1, 2, 3, 4]) < 1e-4
 
 
 def test_weights_are_saved_at_steps_and_milestones_and_exported():

@@ -15,11 +15,12 @@ from groklab.analysis.censored import ABOVE, EXACT, fit_line
 from groklab.tasks.dataset import Array
 
 LEVEL = 0.95
-PLACES = np.linspace(0, 1, 481)
-SPREADS = np.geomspace(0.01, 0.3, 12)  # between seeds, each as likely as the others
+PLACES = np.linspace(0, 1, 241)
+SPREADS = np.geomspace(0.01, 0.2, 10)  # between seeds, each as likely as the others
 LAPSE = 0.005  # the chance of a run that goes against its place, however far from the boundary
 NEAREST = 6  # runs through whose times a line is drawn
-TRUSTED = (0.3, 0.7)  # the quantiles between which that line may place the next run
+STEER = 2  # how much more the search expects the boundary where that line puts it
+CANDIDATES = np.linspace(-3, 3, 25)  # for the next run, in standard deviations from the mean
 
 
 class Trial(NamedTuple):
@@ -29,41 +30,55 @@ class Trial(NamedTuple):
     budget: int
 
 
+def _chances(place: float | Array) -> Array:
+    """That a run there generalises: [..., side that does, spread, boundary]."""
+    from scipy.special import ndtr
+
+    gaps = np.subtract.outer(place, PLACES)[..., None, :] / SPREADS[:, None]
+    above = LAPSE + (1 - 2 * LAPSE) * ndtr(gaps)
+    return np.stack([above, 1 - above], axis=-3)
+
+
+def _moments(mass: Array) -> tuple[Array, Array, Array]:
+    """Its total, and the boundary's mean and standard deviation."""
+    along = mass.sum(axis=(-3, -2))
+    mean = along @ PLACES / (total := along.sum(axis=-1))
+    return total, mean, np.sqrt(np.maximum(along @ PLACES**2 / total - mean**2, 1e-6))
+
+
 class Belief:
     """The posterior over the boundary's place, and over which side of it generalises."""
 
     def __init__(self, trials: Sequence[Trial]) -> None:
-        from scipy.special import ndtr
-
         self._trials, seeds = trials, Counter(trial.seed for trial in trials)
-        logs = np.zeros((2, len(SPREADS), len(PLACES)))
-        for trial in trials:
-            above = LAPSE + (1 - 2 * LAPSE) * ndtr((trial.place - PLACES) / SPREADS[:, None])
-            chances = [1 - above, above] if trial.t_gen is None else [above, 1 - above]
-            logs += np.log(chances) / seeds[trial.seed]  # one seed's runs share their luck
-        mass = np.exp(logs - logs.max()).sum(axis=1)
-        self.generalises_above = bool(mass[0].sum() >= mass[1].sum())
-        self._shares = (mass.sum(axis=0).cumsum() - mass.sum(axis=0) / 2) / mass.sum()
+        chances = _chances(np.array([trial.place for trial in trials]))
+        failed = np.array([trial.t_gen is None for trial in trials])[:, None, None, None]
+        weights = [1 / seeds[trial.seed] for trial in trials]  # one seed's runs share their luck
+        logs = np.tensordot(weights, np.log(np.where(failed, 1 - chances, chances)), 1)
+        self._mass = np.exp(logs - logs.max())
+        self.generalises_above = bool(self._mass[0].sum() >= self._mass[1].sum())
+        along = self._mass.sum(axis=(0, 1))
+        shares = [(1 - LEVEL) / 2, 0.5, (1 + LEVEL) / 2]
+        low, middle, high = np.interp(shares, (along.cumsum() - along / 2) / along.sum(), PLACES)
+        self.estimate, self.interval = float(middle), (float(low), float(high))
 
-    def quantiles(self, shares: Sequence[float] | Array) -> Array:
-        return np.interp(shares, self._shares, PLACES)
-
-    @property
-    def estimate(self) -> float:
-        return float(self.quantiles([0.5])[0])
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        low, high = self.quantiles([(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-        return float(low), float(high)
-
-    def next_places(self, count: int) -> Array:
-        """Spread over the likely places, around where the times point."""
-        crossing = self._crossing()
-        share = 0.5 if crossing is None else np.interp(crossing, PLACES, self._shares)
-        centre = float(np.clip(share, *TRUSTED))
-        evenly = (np.arange(count) + 1) / (count + 1)
-        return self.quantiles(np.interp(evenly, [0, 0.5, 1], [0, centre, 1]))
+    def next_places(self, count: int) -> list[float]:
+        """Each should shrink the interval most, if the runs before it go as expected."""
+        mass, places = self._mass, []
+        _, _, deviation = _moments(mass)
+        if (crossing := self._crossing()) is not None:
+            mass = mass * (1 + STEER * np.exp(-0.5 * ((PLACES - crossing) / deviation) ** 2))
+        for _ in range(count):
+            _, mean, deviation = _moments(mass)
+            candidates = np.clip(mean + deviation * CANDIDATES, 0, 1)
+            generalising = mass * _chances(candidates)
+            totals, _, deviations = _moments(
+                outcomes := np.stack([generalising, mass - generalising])
+            )
+            best = (totals * deviations).sum(axis=0).argmin()
+            places.append(float(candidates[best]))
+            mass = outcomes[totals[:, best].argmax(), best]
+        return places
 
     def _crossing(self) -> float | None:
         """Where a censored line through the nearest runs' log t_gen meets the budget."""

@@ -45,7 +45,7 @@ def fit_line(x: Array, y: Array, side: Array) -> Line:
         return float(squares - len(points) * np.log(at[2]) - special.log_ndtr(bounds @ at).sum())
 
     def hazards(at: Array) -> Array:
-        return np.asarray(np.exp(stats.norm.logpdf(bounds @ at) - special.log_ndtr(bounds @ at)))
+        return np.asarray(math.sqrt(2 / math.pi) / special.erfcx(-bounds @ at / math.sqrt(2)))
 
     def gradient(at: Array) -> Array:
         return np.asarray(

@@ -1,6 +1,5 @@
 """Snapshots and measures that are asked for along with training. They are no part of a run's id."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -42,7 +41,7 @@ class Watch:
         finished = [run for run in runs if run.status != "crashed"]
         with progress_display(progress, "Replaying") as observer:
             wanted = {Snapshots(run): steps_of(run, self.moments) for run in finished}
-            with replayer(hardware, observer, math.inf) as replay, replay.having(wanted):
+            with replayer(hardware, observer, keeps_all=True) as replay, replay.having(wanted):
                 pass
             count = counter_display(progress)
             if self.measures:

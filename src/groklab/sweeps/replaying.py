@@ -1,6 +1,7 @@
 """A finished run's networks: from stored snapshots, or from training it again up to them."""
 
 import logging
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -147,12 +148,12 @@ class Replayer:
 
 @contextmanager
 def replayer(
-    hardware: Hardware, observer: Observer, room: float = KEPT_BYTES
+    hardware: Hardware, observer: Observer, *, keeps_all: bool = False
 ) -> Iterator[Replayer]:
     with TemporaryDirectory(prefix="groklab-") as folder:
         scratch = WritableStore(folder)
         with Runner(scratch, hardware, observer) as runner:
-            yield Replayer(runner, scratch, room)
+            yield Replayer(runner, scratch, math.inf if keeps_all else KEPT_BYTES)
 
 
 def network_of(run: Run, step: int, hardware: Hardware, observer: Observer) -> Network:

@@ -76,7 +76,8 @@ class TorchForward:
         tensors = list(self._learner.parameters.values())
         total = [torch.zeros_like(tensor) for tensor in tensors]
         # Fused attention and recurrent layers have no second derivative.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False):
+        unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), unfused:
             for loss in self._objective.shares(*map(self._learner.tensor, self.data.train)):
                 slopes = torch.autograd.grad(
                     loss, tensors, create_graph=True, materialize_grads=True
