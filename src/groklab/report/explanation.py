@@ -39,11 +39,13 @@ def summary(found: Figures) -> list[str]:
             f"Key frequencies: {listed or 'none'}. These {len(keys)} of {len(shares)} hold "
             f"{sum(shares[k - 1] for k in keys):.0%} of the logits' power."
         )
-        _, kept, removed, *_ = found["ablations"]
-        lines.append(
-            f"With only them in the {kept['of']}, test accuracy is {kept['test_acc']:.1%}. "
-            f"Without them it is {removed['test_acc']:.1%}, where chance is {found['chance']:.1%}."
-        )
+        accuracy = {(row["of"], row["keeps"]): row["test_acc"] for row in found["ablations"]}
+        lines += [
+            f"With only them in the {part}, test accuracy is {accuracy[part, 'key']:.1%}. Without "
+            f"them it is {accuracy[part, 'other']:.1%}, where chance is {found['chance']:.1%}."
+            for part in ("logits", "embedding")
+            if (part, "key") in accuracy
+        ]
     if neurons := found["neurons"]:
         lines.append(
             f"{neurons['pure']} of {neurons['count']} neurons have over {PURE_SHARE:.0%} of their "
