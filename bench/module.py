@@ -42,9 +42,10 @@ def small(shape):
 
 
 class BareLoop:
-    """What a user would write. It logs losses and accuracies, but neither of groklab's norms."""
+    """What a user would write. With `norms`, it logs all that groklab does."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, norms: bool) -> None:
+        self.norms = norms
         data, self.size = split_data(config), config.train.batch_size
         self.module = build_plugin(architecture_of(config))
         self.optimiser = torch.optim.AdamW(self.module.parameters(), 1e-3, (0.9, 0.98), 1e-8, 1)
@@ -60,10 +61,15 @@ class BareLoop:
             nn.functional.cross_entropy(self.module(x), y).backward()
             self.optimiser.step()
         logged = []
-        with torch.no_grad():
-            for x, y in self.splits:
+        self.optimiser.zero_grad()
+        for (x, y), differentiates in zip(self.splits, (self.norms, False), strict=True):
+            with torch.set_grad_enabled(differentiates):
                 logits = self.module(x)
                 logged += [nn.functional.cross_entropy(logits, y), (logits.argmax(1) == y).sum()]
+        if self.norms:
+            logged[0].backward()
+            weights = list(self.module.parameters())
+            logged += map(nn.utils.get_total_norm, (weights, [tensor.grad for tensor in weights]))
         return [value.item() for value in logged]
 
     def seconds_per_step(self) -> float:
@@ -74,25 +80,27 @@ class BareLoop:
         return (time.perf_counter() - began) / steps
 
 
-def compare(config: Config) -> tuple[float, float]:
-    """The bare loop's milliseconds a step, and the median ratio over turns taken in alternation."""
-    bare, loop = BareLoop(config), Loop()
+def compare(config: Config) -> tuple[float, float, float]:
+    """groklab's milliseconds a step, and its median ratio to each loop, over turns in rotation."""
+    rivals, loop = [BareLoop(config, norms=norms) for norms in (True, False)], Loop()
     (at,) = loop.advance([(config, None)], SECONDS_PER_TURN)
-    times, ratios = [], []
+    rounds = []
     for _ in range(ROUNDS):
-        times.append(bare.seconds_per_step())
+        theirs = [rival.seconds_per_step() for rival in rivals]
         before, began = at, time.perf_counter()
-        while at.step < before.step + 2 * LOG_EVERY:  # long enough to include evaluations
-            (at,) = loop.advance([(config, at)], max(SECONDS_PER_TURN, 2 * LOG_EVERY * times[-1]))
-        ratios.append((time.perf_counter() - began) / (at.step - before.step) / times[-1])
-    return 1000 * statistics.median(times), statistics.median(ratios)
+        while at.step < before.step + LOG_EVERY or at.step % LOG_EVERY:  # whole intervals only
+            is_done = time.perf_counter() - began > SECONDS_PER_TURN
+            (at,) = loop.advance([(config, at)], 0 if is_done else SECONDS_PER_TURN)
+        ours = (time.perf_counter() - began) / (at.step - before.step)
+        rounds.append([1000 * ours, *(ours / seconds for seconds in theirs)])
+    return tuple(map(statistics.median, zip(*rounds, strict=True)))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     groklab.register_model("lstm", LSTM)
     groklab.register_model("small", small)
-    print("| Module | Bare loop, ms a step | groklab's time over it |\n|---|---|---|")
+    print("| Module | ms a step | Over a bare loop | Over one without norms |\n|---|---|---|---|")
     for name, keys in CASES.items():
         (config,) = configs_of([*keys, f"train.log_every={LOG_EVERY}", "train.stop=budget"])
-        print("| {} | {:.2f} | {:.2f} |".format(name, *compare(config)), flush=True)
+        print("| {} | {:.2f} | {:.2f} | {:.2f} |".format(name, *compare(config)), flush=True)

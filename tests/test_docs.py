@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import groklab
-from groklab.config.keys import KEYS
+from groklab.config.keys import KEYS, MEASURE_KEYS
+from groklab.networks.registry import MEASURES
 from groklab.runs.run import RUN_FIELDS
 from groklab.studies.hypotheses.quantities import MEASURED
 from tests.helpers import ROOT, cli
@@ -83,7 +84,8 @@ def test_the_pytorch_example_fills_its_study():
     ("page", "names"),
     [
         ("config", KEYS.keys() - SWITCHES),
-        ("interventions", SWITCHES),
+        ("interventions", SWITCHES - set(MEASURE_KEYS)),
+        ("inside", [*MEASURE_KEYS, *MEASURES]),
         ("formats", RUN_FIELDS),
         ("studies", MEASURED),
     ],

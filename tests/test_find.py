@@ -8,8 +8,8 @@ import pytest
 import groklab
 from bench.boundary import KEY, searches, simulated
 from groklab.sweeps import slices
-from groklab.sweeps.searching import Range
-from tests.helpers import cli
+from groklab.sweeps.searching import Range, Search, run_searches
+from tests.helpers import cli, config_of, grokking_trace, make_run
 
 
 @pytest.mark.parametrize(
@@ -94,3 +94,36 @@ def test_bad_input_is_refused_before_anything_trains(arguments, words):
     result = cli("find", *arguments)
     assert (result.code, Path("runs").exists()) == (2, False)
     assert words in result.err
+
+
+def searched(key, span, generalises, stored=(), specs=("transformer",), workers=2):
+    def config_at(value, seed):
+        return config_of(*specs, {key: value, "seed": seed})
+
+    def run_of(config):
+        return make_run(
+            config, grokking_trace(t_gen=100 if generalises(config.settings[key]) else 1e9)
+        )
+
+    search = Search(config_at, key, span, None, 30, [run_of(config_at(*each)) for each in stored])
+    run_searches([search], lambda configs: list(map(run_of, configs)), workers)
+    return search.result({})
+
+
+def test_stored_runs_count_but_far_ones_do_not_use_up_the_search():
+    stored = [(0.8, seed) for seed in range(30)]
+    found = searched(KEY, Range(0.2, 0.8, False), lambda fraction: fraction > 0.41, stored)
+    assert found.warnings == []
+    assert found.interval[0] < 0.41 < found.interval[1]
+    assert config_of("transformer", {KEY: 0.8, "seed": 5}).id in found.runs
+
+
+def test_a_key_that_takes_only_some_values_is_searched_over_those():
+    found = searched("model.d_model", Range(16, 128, True), lambda size: size > 50)
+    assert found.interval[0] < 50 < found.interval[1]
+
+
+def test_a_middle_that_differs_from_both_ends_is_named():
+    found = searched(KEY, Range(0.2, 0.8, False), lambda f: 0.45 < f < 0.55, workers=5)
+    assert "The run at 0.5 differed" in found.warnings[0]
+    assert len(found.runs) == 7

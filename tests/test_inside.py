@@ -11,6 +11,7 @@ import pytest
 import groklab
 from groklab.config.moments import Moments
 from groklab.engine.choosing import starting_network
+from groklab.models.registry import architecture_of
 from groklab.networks import measures
 from groklab.networks.registry import MEASURES
 from groklab.runs.run import columns_of
@@ -88,12 +89,19 @@ def test_a_replay_that_departs_from_the_trace_says_so_each_time(run, caplog):
     trace["test_loss"][5] *= 1.01
     run = writable("runs").save(replace(run, _load_trace=lambda: trace))
     groklab.register_measure("total", total)
-    groklab.measure(run, "total", at=[12, 13])
-    for look in (lambda: groklab.measure(run, "total", at=13), lambda: groklab.network(run, 13)):
-        caplog.clear()
-        look()
-        assert "does not match its stored trace from step 13" in caplog.text
-    assert [groklab.network(run, at).matches_trace for at in (12, 13)] == [True, False]
+    assert groklab.measure(run, "total", at=[12, 15])["total"].notna().all()
+    assert "does not match its stored trace from step 13" in caplog.text
+    assert [path.name for path in Path("runs").glob("[mw]*/*/*")] == ["12.safetensors"]
+    assert not Path("runs/measures").exists()
+    assert [groklab.network(run, at).matches_trace for at in (12, 15)] == [True, False]
+
+
+def test_what_was_seen_of_a_run_goes_when_it_is_trained_again(watched):
+    (run,) = groklab.Store(shutil.copytree(watched, "runs")).runs()
+    groklab.measure(run, "layer_norms", at=0)
+    writable("runs").run_path(run.id).unlink()
+    groklab.train(*SPECS)
+    assert not list(Path("runs").glob("[mw]*/*"))
 
 
 def test_snapshots_past_the_room_for_them_are_used_and_dropped(run, monkeypatch):
@@ -170,6 +178,7 @@ def test_an_imported_run_has_its_own_columns_and_no_weights():
         for step in (0, 10, 20):
             recorder.log(step, train_acc=1, test_acc=step / 20, Gini=None if step == 10 else step)
     assert groklab.measure(recorder.run, "gini")["Gini"].tolist() == [0, 20]
+    assert groklab.measure(recorder.run, "gini", at="gen")["Gini"].tolist() == [20]
     assert groklab.plot(recorder.run, y="gini").axes[0].lines[0].get_ydata().tolist() == [0, 20]
     for command in (["explain", recorder.run.id], ["measure", "sharpness"]):
         assert "imported from a log, so it has no weights" in cli(*command).err
@@ -302,6 +311,7 @@ def test_a_measure_that_could_not_be_read_is_refused_at_the_lock(formula, words)
         ("first_below('weight_norm', 49.5)", 110),
         ("first_below('weight_norm', 1)", np.nan),
         ("highest('weight_norm') - lowest('weight_norm')", 1),
+        ("last('weight_norm')", 49),
         ("lowest('absent')", np.nan),
     ],
 )
@@ -310,3 +320,26 @@ def test_formulas_read_curves(formula, expected):
     assert values_of(formula, [Quantities(run.settings, run)])[0] == pytest.approx(
         expected, nan_ok=True
     )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "expected"),
+    [
+        ({"embed.W_E": (128, 32), "unembed.W_U": (128, 32)}, {"embed.W_E": 1}),
+        ({"tok_emb": (31, 128), "pos_emb": (32, 128), "out": (31, 128)}, {"tok_emb": 0}),
+        ({"embed": (32, 32)}, {}),
+    ],
+)
+def test_a_users_embedding_is_known_by_its_name_and_one_fitting_axis(shapes, expected):
+    groklab.register_model("mine", lambda shape: None)
+    assert architecture_of(config_of("model.kind=mine")).embeddings(shapes) == expected
+
+
+def test_an_exploratory_measure_follows_its_code():
+    own = STUDY.format("last('mine')").replace('"H"', '"E"').partition("[[hypotheses]]")[2]
+    study = write_study(f"{STUDY.format('w_final')}[[hypotheses]]{own}exploratory = true")
+    study.lock()
+    for value in (1, 2):
+        groklab.register_measure("mine", lambda net, value=value: value)
+        study.run()
+        assert study.report()["exploratory"][0]["statistic"] == value

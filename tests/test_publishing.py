@@ -214,3 +214,10 @@ def test_what_people_try_first(runs):
     for wrong, words in (("tgen<5", "t_gen"), ("t_gen<soon", "one number")):
         with pytest.raises(groklab.InputError, match=words):
             runs.where(wrong)
+
+
+def test_a_correlation_over_few_uncensored_runs_decides_nothing():
+    rule = 'rule = { of = "spearman", max = -0.5, max_undefined = 0.1 }'
+    study = write_study('title = "T"\nquestion = "Q"' + SLOPES.replace("rule.max = -0.5", rule))
+    study.lock()
+    assert fill(study, trace_of).report()["hypotheses"][0]["verdict"] == "undecided"

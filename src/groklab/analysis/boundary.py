@@ -5,7 +5,6 @@ The interval rests on which runs generalised, so it holds whether t_gen climbs s
 budget or not. The times only steer the search.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +38,17 @@ def _chances(place: float | Array) -> Array:
     return np.stack([above, 1 - above], axis=-3)
 
 
+def _likelihood(of_one_seed: Sequence[Trial]) -> Array:
+    """Together, they say only between which two places that seed's boundary lies."""
+    low, high = np.zeros(()), np.ones(())
+    for trial in of_one_seed:
+        if trial.t_gen is None:
+            low = np.maximum(low, _chances(trial.place))
+        else:
+            high = np.minimum(high, _chances(trial.place))
+    return np.maximum(high - low, LAPSE)
+
+
 def _moments(mass: Array) -> tuple[Array, Array, Array]:
     """Its total, and the boundary's mean and standard deviation."""
     along = mass.sum(axis=(-3, -2))
@@ -50,11 +60,8 @@ class Belief:
     """The posterior over the boundary's place, and over which side of it generalises."""
 
     def __init__(self, trials: Sequence[Trial]) -> None:
-        self._trials, seeds = trials, Counter(trial.seed for trial in trials)
-        chances = _chances(np.array([trial.place for trial in trials]))
-        failed = np.array([trial.t_gen is None for trial in trials])[:, None, None, None]
-        weights = [1 / seeds[trial.seed] for trial in trials]  # one seed's runs share their luck
-        logs = np.tensordot(weights, np.log(np.where(failed, 1 - chances, chances)), 1)
+        self._trials, seeds = trials, {trial.seed for trial in trials}
+        logs = np.sum([np.log(_likelihood([t for t in trials if t.seed == s])) for s in seeds], 0)
         self._mass = np.exp(logs - logs.max())
         self.generalises_above = bool(self._mass[0].sum() >= self._mass[1].sum())
         along = self._mass.sum(axis=(0, 1))

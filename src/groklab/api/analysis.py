@@ -19,6 +19,7 @@ from groklab.engine.choosing import network_at
 from groklab.errors import InputError
 from groklab.files import check_output_path, user_path
 from groklab.grids.resolving import to_config
+from groklab.networks.registry import MEASURES, measure_behind
 from groklab.report.curves import check_count, curves_figure
 from groklab.report.figures import (
     COLUMN,
@@ -31,11 +32,11 @@ from groklab.report.figures import (
 )
 from groklab.report.outcomes import ON_SCREEN, outcome_figure
 from groklab.report.phases import phase_figure
-from groklab.runs.run import Run
+from groklab.runs.run import Run, traces_of
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.runs.trace import finite_or_none
 from groklab.runs.weights import write_weights
-from groklab.studies.hypotheses.formulas import columns_in, names_in
+from groklab.studies.hypotheses.formulas import columns_in
 from groklab.studies.hypotheses.quantities import QUANTITIES
 
 if TYPE_CHECKING:
@@ -52,17 +53,20 @@ def _finished(runs: Run | Iterable[Run]) -> list[Run]:
 def _as_formula(text: str) -> str:
     """The bare name of a column stands for its last value."""
     is_name = re.fullmatch(r"[\w./-]+", text) and text.lower() not in QUANTITIES
-    return f"at({text!r}, steps)" if is_name else text
+    return f"last({text!r})" if is_name else text
 
 
 def _outcome_figure(runs: list[Run], x: str, y: Sequence[str], inches: float) -> Figure:
     if len(y) > 1:
         raise InputError("A figure against x shows one y.")
-    names_in(x, QUANTITIES)  # refuses an unknown key before anything is replayed
-    formula = _as_formula(y[0] if y else "t_gen")
-    if columns := sorted(columns_in(formula, QUANTITIES) | columns_in(x, QUANTITIES)):
-        runs = with_columns(runs, columns)
-    return outcome_figure(runs, x, formula, inches)
+    if len({run.time_unit for run in runs}) > 1:
+        raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
+    is_column = measure_behind(x) in MEASURES or x in traces_of(runs[0])
+    formulas = _as_formula(x) if is_column else x, _as_formula(y[0] if y else "t_gen")
+    if columns := sorted({c for formula in formulas for c in columns_in(formula, QUANTITIES)}):
+        reads_curves = any(re.search(r"(?i)\b(at|\w+est|first_\w+)\s*\(", f) for f in formulas)
+        runs = with_columns(runs, columns, "log" if reads_curves else "end")
+    return outcome_figure(runs, *formulas, inches)
 
 
 def plot(

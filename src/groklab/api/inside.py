@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from itertools import count, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +20,12 @@ from groklab.networks.network import Network
 from groklab.networks.registry import MEASURES, measure_behind, unknown_measure
 from groklab.report.explanation import explanation_page
 from groklab.report.progress import counter_display, progress_display
-from groklab.runs.run import Run, columns_of, with_measured
+from groklab.runs.run import IMPORTED, Run, columns_of, traces_of, with_measured
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.runs.trace import Trace, logged
-from groklab.sweeps.measuring import measure_runs
+from groklab.sweeps.measuring import Measuring, measure_runs
 from groklab.sweeps.pools import Hardware
-from groklab.sweeps.replaying import Snapshots, network_of, require_weights, steps_of
+from groklab.sweeps.replaying import Snapshots, network_of, replayer, require_weights, steps_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,41 +66,42 @@ def network(
     """
     run, step = _one_step(run, at, store)
     with progress_display(progress, "Replaying") as observer:
-        net = network_of(run, step, Hardware(device=device), observer)
-    final = cache(partial(network, run, device=device, progress=progress))
-    return net if step == run.steps else replace(net, _final=final)
+        return network_of(run, step, Hardware(device=device), observer)
 
 
-def _logged_column(run: Run, name: str) -> Trace | None:
+def _logged_column(run: Run, name: str, moments: Moments) -> Trace | None:
+    """A series stands for every logged step."""
     trace = columns_of(run)
     column = next((c for c in trace if c.lower() == name.lower() and c != "step"), None)
-    return dict(zip(("step", column), logged(trace, column), strict=True)) if column else None  # type: ignore[arg-type]
+    if not column:
+        return None
+    values = dict(zip(*logged(trace, column), strict=True))
+    steps = list(values) if moments.is_lenient else steps_of(run, moments)
+    return {"step": steps, column: [values.get(step, math.nan) for step in steps]}
 
 
-def measured_traces(
-    runs: Sequence[Run], names: Sequence[str], at: When, hardware: Hardware, progress: bool
+def _measured_traces(
+    runs: Sequence[Run], names: Sequence[str], moments: Moments, hardware: Hardware, progress: bool
 ) -> dict[str, dict[str, Trace]]:
-    """By run id, and then by name. A column that a run logged is not measured again."""
+    """By run id, and then by name. A name that is no measure is a column that it logged."""
     found: dict[str, dict[str, Trace]] = {run.id: {} for run in runs}
-    lacking: dict[tuple[str, ...], list[Run]] = {}
-    for run in runs:
-        found[run.id] = {name: own for name in names if (own := _logged_column(run, name))}
-        others = [name for name in names if name not in found[run.id]]
-        for name in others:
-            if measure_behind(name) in MEASURES:
-                lacking.setdefault(tuple(dict.fromkeys(map(measure_behind, others))), []).append(
-                    run
-                )
-                break
+    measures = list(dict.fromkeys(m for m in map(measure_behind, names) if m in MEASURES))
+    for run, name in product(runs, names):
+        is_measure = measure_behind(name) in measures
+        if is_measure and run.engine != IMPORTED:
+            continue
+        if column := _logged_column(run, name, moments):
+            found[run.id][name] = column
+        elif is_measure:
+            require_weights(run)
     for name in names:
-        if measure_behind(name) not in MEASURES and not any(name in own for own in found.values()):
-            raise unknown_measure(name, *(c for c in columns_of(runs[0]) if c != "step"))
-    moments, count = Moments.of(at), counter_display(progress)
+        if measure_behind(name) not in measures and not any(name in own for own in found.values()):
+            raise unknown_measure(name, *traces_of(runs[0]))
+    trained = [run for run in runs if measures and run.engine != IMPORTED]
     with progress_display(progress, "Replaying") as observer:
-        for wanted, members in lacking.items():
-            known = [name for name in wanted if name in MEASURES]
-            for run, traces in measure_runs(members, known, moments, hardware, observer, count):
-                found[run.id] |= traces
+        counter = counter_display(progress)
+        for work, traces in measure_runs(trained, measures, moments, hardware, observer, counter):
+            found[work.run.id] |= traces
     return found
 
 
@@ -125,7 +127,7 @@ def measure(
     names = tuple(n for name in names for n in ([name] if isinstance(name, str) else name))
     if not (chosen and names and all(isinstance(name, str) for name in names)):
         raise InputError(f"Give finished runs, and a measure's name: {', '.join(MEASURES)}.")
-    found = measured_traces(chosen, names, at, Hardware(jobs, device), progress)
+    found = _measured_traces(chosen, names, Moments.of(at), Hardware(jobs, device), progress)
     tables = {
         id: pd.concat(
             [pd.DataFrame(t).groupby("step").last() for t in traces.values()], axis=1, sort=True
@@ -136,9 +138,10 @@ def measure(
     return pd.concat(tables, names=["id", "step"]).reset_index().astype({"step": int})
 
 
-def with_columns(runs: Sequence[Run], columns: Sequence[str]) -> list[Run]:
+def with_columns(runs: Sequence[Run], columns: Sequence[str], at: When = "log") -> list[Run]:
     """The runs, with whichever of these columns are measures."""
-    found = measured_traces(runs, columns, "log", Hardware(), progress=True)
+    moments = replace(Moments.of(at), is_lenient=True)
+    found = _measured_traces(runs, columns, moments, Hardware(), progress=True)
     return [with_measured(run, found[run.id]) for run in runs]
 
 
@@ -148,6 +151,7 @@ def explain(
     *,
     at: int | str = "end",
     store: StoreLike = DEFAULT_STORE,
+    device: Device = "cpu",
     progress: bool = True,
 ) -> dict[str, Any]:
     """What the network learnt and when, as `explain --json` prints it. `path` gets the HTML page.
@@ -157,10 +161,15 @@ def explain(
     if path is not None:
         check_output_path(user_path(path), [".html"])
     run, step = _one_step(run, at, store)
-    names = measures_for(Snapshots(run).start)
-    moments = f"log,{step}"
-    run = with_measured(run, measured_traces([run], names, moments, Hardware(), progress)[run.id])
-    net = network(run, step, progress=progress)
+    work = Measuring(run, measures_for(Snapshots(run).start), Moments.of(f"log,{step}"))
+    counter, done = counter_display(progress), count(1)
+    with (
+        progress_display(progress, "Replaying") as observer,
+        replayer(Hardware(device=device), observer) as replay,
+    ):
+        replay.fetch({work.snapshots: [*work.needed_steps, step]})
+        run = with_measured(run, work.finish(lambda: counter(next(done), len(work.missing))))
+        net = work.snapshots.network(step)
     if not all(np.isfinite(array).all() for array in net.weights.values()):
         raise InputError(f"The run had diverged by step {step:,}. Give an earlier one with --at.")
     found = explanation(run, net)

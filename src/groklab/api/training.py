@@ -97,7 +97,7 @@ def train(
 ) -> Run:
     """Train one run, or fetch it if the store has it. Raises GroklabError if it crashes.
 
-    `snapshots` and `measures` are taken as it trains, which saves `network` and `measure` a replay.
+    `snapshots` are kept as it trains, and `measures` are then taken on them, without a replay.
 
     Example: train("transformer", {"optimizer.weight_decay": 3}, "seed=1")
     """

@@ -79,11 +79,12 @@ def explain(
         Path | None, Option(metavar="FILE.html", help="The page. Without --json, explain.html.")
     ] = None,
     store: StorePath = DEFAULT_STORE,
+    device: OnDevice = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Write one page on what a run's network learnt, and when."""
     path = out or (None if as_json else Path("explain.html"))
-    found = api.explain(id, path, at=at, store=store)
+    found = api.explain(id, path, at=at, store=store, device=device)
     print_json(found) if as_json else print(*summary(found), sep="\n")
     if path:
         tell(f"Page: {path}")
@@ -110,12 +111,10 @@ def find(
 ) -> None:
     """Find the value of a key at which runs stop generalising within the budget."""
     inches = width_for(width, plot, ON_SCREEN, COLUMN)
-    if (
-        plot
-        and check_output_path(plot, FIGURE_SUFFIXES)
-        and not searching.swept_keys(specs or [], key)
-    ):
-        raise InputError("--plot needs another key with several values, such as task.p=23,31,41.")
+    if plot:
+        check_output_path(plot, FIGURE_SUFFIXES)
+        if not searching.swept_keys(specs or [], key):
+            raise InputError("--plot needs another key with several values, such as task.p=23,31.")
     found = searching.find(
         *specs or [],
         key=key,

@@ -40,5 +40,6 @@ Snapshots = Annotated[
     Option(metavar="STEPS", help="Keep the weights at these, such as log or 0,500,gen."),
 ]
 Measures = Annotated[
-    list[str] | None, Option("--measure", metavar="NAME", help="Take this measure while training.")
+    list[str] | None,
+    Option("--measure", metavar="NAME", help="Keep snapshots while training, and measure them."),
 ]

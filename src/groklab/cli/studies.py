@@ -164,5 +164,6 @@ def replicate(
     """Take a bundled study from its protocol to a report."""
     replica = replica_of(name, out)
     runs = replica.run(jobs=jobs, device=device, client=scheduler)
+    tell("Writing the report.")
     report(replica.path, as_json)
     exit_if_crashed(runs)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from groklab.models.forward_pass import Pass
 
 MAX_PARAMETERS = 100_000_000
+SPARE_TOKENS = 8  # such as "=", in a user's embedding
 
 Role = Literal["embedding", "attention_input", "matrix", "readout", "bias", "gain", "offset"]
 
@@ -116,13 +117,23 @@ class Architecture:
 
     def embeddings(
         self, shapes: Mapping[str, tuple[int, ...]], known: Collection[str] = ()
-    ) -> list[str]:
-        """The weights whose first rows stand for the tokens. A user's may show it by its name."""
+    ) -> dict[str, int]:
+        """The weights that are tables of tokens, each with the axis along which the tokens lie.
+
+        One of a user's is `known`, or shows it by its name and by the length of just one axis.
+        """
         if self.entry.embedding:
-            return [self.entry.embedding]
-        named = (n for n in shapes if n in known or re.search(r"(?<!un)emb|w_e$", n.lower()))
-        tables = (name for name in named if "pos" not in name.lower() and len(shapes[name]) == 2)
-        return [name for name in tables if 0 < self.tokens <= shapes[name][0]]
+            return {self.entry.embedding: 0}
+        found = {}
+        for name, shape in shapes.items():
+            fitting = [i for i, size in enumerate(shape) if 0 <= size - self.tokens <= SPARE_TOKENS]
+            if not self.tokens or len(shape) != 2 or "pos" in name.lower():
+                continue
+            if name in known and shape[0] >= self.tokens:
+                found[name] = 0
+            elif re.search(r"(?<!un)emb|w_e$", name.lower()) and len(fitting) == 1:
+                found[name] = fitting[0]
+        return found
 
     def option(self, name: str) -> Any:
         return dict(self.options)[name]

@@ -74,27 +74,25 @@ class LogitWaves:
         return Examples(self._net.logits(rows.inputs) - waves, rows.targets)
 
 
-def token_tables(net: Network) -> Iterator[tuple[str, int]]:
-    """The name and first row of each table of tokens. A one-hot layer has one for each operand."""
+def _token_tables(net: Network) -> Iterator[Array]:
+    """Views with a row for each token. A one-hot layer holds a table for each operand."""
     forward = forward_of(net)
     tokens, positions = forward.data.signature.tokens, forward.data.signature.inputs[0]
-    for name in forward.embeddings:
-        is_stacked = len(net.weights[name]) == positions * tokens
-        yield from ((name, position * tokens) for position in range(positions if is_stacked else 1))
+    for name, axis in forward.embeddings.items():
+        rows = net.weights[name].swapaxes(0, axis)
+        yield from np.split(rows, positions) if len(rows) == positions * tokens else [rows[:tokens]]
 
 
 def embedding_of(net: Network, tokens: Array | None = None) -> Array:
     """The first table's rows for these tokens, or for all."""
-    if not (first := next(token_tables(net), None)):
+    if (table := next(_token_tables(net), None)) is None:
         raise InputError("This model has no embedding: no matrix with a row for each token.")
-    every = np.arange(forward_of(net).data.signature.tokens)
-    return net.weights[first[0]][every if tokens is None else tokens].astype(float)
+    return (table if tokens is None else table[tokens]).astype(float)
 
 
 def with_embeddings_at(net: Network, frequencies: Collection[int]) -> Network:
     """The network whose tables of tokens keep only their mean and these frequencies."""
-    tokens = required_basis(net).tokens
-    changed = {name: net.weights[name].copy() for name, _ in token_tables(net)}
-    for name, first in token_tables(net):
-        changed[name][first + tokens] = only([0, *frequencies], changed[name][first + tokens])
-    return net.with_weights(changed)
+    tokens, changed = required_basis(net).tokens, net.with_weights({})
+    for table in _token_tables(changed):
+        table[tokens] = only([0, *frequencies], table[tokens])
+    return net.with_weights(changed.weights)

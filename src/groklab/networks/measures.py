@@ -114,9 +114,9 @@ def sharpness(net: Network) -> float:
     return scale * float(top[0])
 
 
+OF_FINAL = restricted_loss, excluded_loss
 BUILT_IN = (
-    restricted_loss,
-    excluded_loss,
+    *OF_FINAL,
     fourier_sparsity,
     fourier_concentration,
     effective_rank,

@@ -22,7 +22,7 @@ class Forward(Protocol):
     config: Config
     data: Data
     trained: list[str]  # the weights that the optimiser moves, without buffers
-    embeddings: list[str]  # those whose first rows stand for the tokens
+    embeddings: dict[str, int]  # the tables of tokens, each with the axis that they lie along
 
     def tied_to(self, name: str) -> Collection[str]:
         """Every name of that weight."""

@@ -1,7 +1,7 @@
 """Every measure by name: the built-in ones, and those that a user registers."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from groklab.config.entries import Entry, Function, Registry, require_call
 from groklab.errors import InputError, unknown
-from groklab.networks.measures import BUILT_IN
+from groklab.networks.measures import BUILT_IN, OF_FINAL
 from groklab.networks.network import Network
 from groklab.plugins.calling import blamed_on, time_limit
 from groklab.runs.trace import TRACE_KEYS, rounded
@@ -19,9 +19,13 @@ from groklab.runs.trace import TRACE_KEYS, rounded
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MeasureEntry(Entry):
     function: Function
+    reads_final: bool = False  # so one replay should go on to the end
 
 
-MEASURES = Registry("measure", {f.__name__: MeasureEntry(keys=(), function=f) for f in BUILT_IN})
+MEASURES = Registry(
+    "measure",
+    {f.__name__: MeasureEntry(keys=(), function=f, reads_final=f in OF_FINAL) for f in BUILT_IN},
+)
 
 
 def register_measure(name: str, function: Function) -> None:
@@ -41,6 +45,11 @@ def register_measure(name: str, function: Function) -> None:
 
 def measure_behind(column: str) -> str:
     return column.partition(".")[0].lower()
+
+
+def require_measures(names: Iterable[str]) -> None:
+    if missing := sorted(set(names) - MEASURES.keys()):
+        raise unknown_measure(missing[0])
 
 
 def unknown_measure(name: str, *columns: str) -> InputError:

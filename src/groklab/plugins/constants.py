@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -48,3 +48,17 @@ def source_hash(function: Any) -> str | None:
         return digest(inspect.getsource(getattr(function, "func", function)))  # of a partial
     except (OSError, TypeError):  # typed at a prompt, or not a plain function
         return None
+
+
+def steady_constants(function: Any, before: Mapping[str, str]) -> dict[str, str]:
+    """Those that calling it has left as they were `before`, unlike a counter."""
+    return dict(sorted(before.items() & constants_of(function).items()))
+
+
+def edit_to(function: Any, source: str | None, constants: Mapping[str, str]) -> str | None:
+    """What differs from this record of its source's hash and its constants."""
+    now = constants_of(function)
+    moved = [name for name, was in constants.items() if now.get(name, was) != was]
+    if source not in (None, source_hash(function)):
+        return "its source"
+    return f"the value of {moved[0].removeprefix('func.')}" if moved else None

@@ -76,6 +76,8 @@ def _analysis(hypothesis: Hypothesis, result: Document) -> str:
         f"{hypothesis.name} holds if {result['rule']}, for {result['measures']}, "
         f"over the {result['n']} runs of {_joined(hypothesis.runs, 'and')}{chosen}."
     )
+    for name, level in {"mem": hypothesis.mem_threshold, "gen": hypothesis.gen_threshold}.items():
+        text += f" It reads t_{name} at {level:g} instead." if level else ""
     if not isinstance(hypothesis.statistic, LineFit):
         return text
     if hypothesis.statistic.bounds_censored_runs:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from groklab.analysis.censored import ABOVE, BELOW, EXACT, fit_line
+from groklab.config.keys import WATCHING_KEYS
 from groklab.errors import InputError
 from groklab.report.figures import (
     COLOURS,
@@ -97,7 +98,7 @@ def outcome_figure(runs: Sequence[Run], x_formula: str, y_formula: str, width: f
     y, sides = bounded_values(y_formula, quantities)
     if not (shown := np.isfinite(x) & np.isfinite(y)).any():
         raise InputError(f"None of these {len(runs)} runs has both {x_formula} and {y_formula}.")
-    keys = [key for key in varying_keys(runs) if key not in x_names]
+    keys = [key for key in varying_keys(runs) if key not in (*x_names, *WATCHING_KEYS)]
     kinds = [tuple(map(cell_settings(run).get, keys)) for run in runs]
     if labels:  # what follows from the category, as heads do from a model's kind, is no series
         keys = [

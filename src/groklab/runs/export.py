@@ -22,7 +22,7 @@ def _never_a_formula(value: Any) -> Any:
     return f"'{value}" if risky else value
 
 
-def as_csv(table: pd.DataFrame) -> str:
+def _csv(table: pd.DataFrame) -> str:
     text = table.select_dtypes(exclude=["number", "bool"]).columns
     safe = table.assign(**{c: table[c].map(_never_a_formula) for c in text})
     return safe.rename(columns=_never_a_formula).to_csv(index=False)
@@ -44,7 +44,7 @@ def _parquet(table: pd.DataFrame) -> bytes:
 
 
 _WRITERS: dict[str, Callable[[pd.DataFrame], str | bytes]] = {
-    ".csv": as_csv,
+    ".csv": _csv,
     ".json": _json,
     ".parquet": _parquet,
 }

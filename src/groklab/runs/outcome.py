@@ -102,3 +102,9 @@ class Outcome:
 def is_comprehension(t_mem: int | None, t_gen: int) -> bool:
     """Liu et al.'s name for generalising with little delay. Here that is by twice t_mem."""
     return t_mem is None or t_gen <= 2 * t_mem
+
+
+def milestone_steps(outcome: Outcome) -> dict[str, int]:
+    """Those of mem, gen and end that it reached."""
+    steps = {"mem": outcome.t_mem, "gen": outcome.t_gen, "end": outcome.steps}
+    return {label: step for label, step in steps.items() if step is not None}

@@ -13,7 +13,6 @@ from groklab.config.keys import OPTIONS, NestedSettings, Settings, checked_value
 from groklab.config.schema import Config
 from groklab.errors import InputError
 from groklab.runs.checkpoint import Checkpoint
-from groklab.runs.measured import measured_path, read_measured
 from groklab.runs.outcome import Outcome, blew_up
 from groklab.runs.trace import TRACE_KEYS, Trace, trace_to_json
 
@@ -40,7 +39,7 @@ class Run(Outcome):
     provenance: dict[str, Any]
     _load_trace: Callable[[], Trace] = field(compare=False)
     _file: str | None = field(default=None, compare=False)
-    _measured: Mapping[str, Trace] | None = field(default=None, compare=False)  # else the store's
+    _measured: Mapping[str, Trace] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         vars(self)["config"] = NestedSettings(self.config)
@@ -101,17 +100,12 @@ def home_of(run: Run) -> Path:
 
 
 def traces_of(run: Run) -> dict[str, Trace]:
-    """For each column that it logged or that was measured on it, the trace that holds it."""
-    measured = run._measured  # noqa: SLF001
-    if measured is None and run._file:  # noqa: SLF001
-        stored = read_measured(measured_path(home_of(run), run.id))
-        measured = {name: found.trace for name, found in stored.items()}
-    traces = (*(measured or {}).values(), columns_of(run))
+    """For each column that it logged or was given by `with_measured`, the trace that holds it."""
+    traces = columns_of(run), *(run._measured or {}).values()  # noqa: SLF001
     return {column: trace for trace in traces for column in trace if column != "step"}
 
 
 def with_measured(run: Run, measured: Mapping[str, Trace]) -> Run:
-    """With these measures alone, whatever its store holds."""
     return replace(run, _measured=measured)
 
 

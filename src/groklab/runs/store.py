@@ -20,10 +20,11 @@ from groklab.runs.checkpoint import Arrays
 from groklab.runs.collection import Runs
 from groklab.runs.contents import attach_contents, keep_contents
 from groklab.runs.measured import measured_path
+from groklab.runs.outcome import milestone_steps
 from groklab.runs.run import RUN_FIELDS, SHORT_ID, Run, columns_of
 from groklab.runs.sealed import json_line, read_sealed, write_sealed
 from groklab.runs.trace import Trace, trace_from_json, trace_to_json
-from groklab.runs.weights import read_snapshot, write_weights
+from groklab.runs.weights import read_weights, write_weights
 
 FORMAT = 1
 DEFAULT_STORE = Path("runs")
@@ -83,15 +84,14 @@ class Store:
     def weights(self, id: str, at: int | str = "end") -> Arrays:
         """The weights that are stored for a step, or for "mem", "gen" or "end"."""
         run, label = self.get(id), str(at).lower().removeprefix("t_")
-        saved = self._saved_labels(run.id)
-        step = {"mem": run.t_mem, "gen": run.t_gen, "end": run.steps}.get(label)
+        saved, step = saved_labels(self, run.id), milestone_steps(run).get(label)
         if not (path := saved.get(label) or saved.get(str(step))):
             known = f"It has: {', '.join(sorted(saved))}" if saved else "It has none"
             raise InputError(
                 f"Run {run.id[:SHORT_ID]} has no weights saved at {at}. {known}. "
                 f"Repeat its `groklab train` with --snapshots {at}, or use groklab.network."
             )
-        return read_snapshot(path).weights
+        return read_weights(path)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
@@ -102,12 +102,6 @@ class Store:
             raise InputError(f"There is no store at {self.path}. Training a run there makes one.")
         names = os.listdir(self.path)  # noqa: PTH208
         return [self.path / name for name in sorted(filter(_RUN_FILE.fullmatch, names))]
-
-    def _weights_folder(self, id: str) -> Path:
-        return self.path / "weights" / id
-
-    def _saved_labels(self, id: str) -> dict[str, Path]:
-        return {path.stem: path for path in self._weights_folder(id).glob("*.safetensors")}
 
     def _readable_runs(self) -> Iterator[Run]:
         for path in self._files():
@@ -143,13 +137,10 @@ class WritableStore(Store):
             write_weights(self.snapshot_path(id, label), weights)
 
     def snapshot_path(self, id: str, label: int | str) -> Path:
-        return self._weights_folder(id) / f"{label}.safetensors"
-
-    def saved_labels(self, id: str) -> dict[str, Path]:
-        return self._saved_labels(id)
+        return _weights_folder(self, id) / f"{label}.safetensors"
 
     def forget_observations(self, id: str) -> None:
-        shutil.rmtree(self._weights_folder(id), ignore_errors=True)
+        shutil.rmtree(_weights_folder(self, id), ignore_errors=True)
         measured_path(self.path, id).unlink(missing_ok=True)
 
     def has_finished(self, id: str) -> bool:
@@ -174,7 +165,7 @@ class WritableStore(Store):
     def set_aside(self, id: str) -> Path:
         """Keeps a run and its weights under names that no listing reads."""
         aside = next(p for n in count(1) if not (p := self.path / f"{id}.outdated{n}").exists())
-        if (weights := self._weights_folder(id)).exists():
+        if (weights := _weights_folder(self, id)).exists():
             weights.rename(weights.with_name(aside.name))
         self.forget_observations(id)
         replace_file(self.run_path(id), aside)
@@ -188,6 +179,15 @@ class WritableStore(Store):
         if run.status != "crashed":
             self.checkpoint_path(run.id).unlink(missing_ok=True)
         return read_run(path)
+
+
+def _weights_folder(store: Store, id: str) -> Path:
+    return store.path / "weights" / id
+
+
+def saved_labels(store: Store, id: str) -> dict[str, Path]:
+    """A run's snapshots, by their steps or milestones."""
+    return {path.stem: path for path in _weights_folder(store, id).glob("*.safetensors")}
 
 
 def as_store(store: Store | str | Path) -> Store:

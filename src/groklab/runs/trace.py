@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 Trace = Mapping[str, Sequence[float]]
 """Non-finite values are NaN in memory and null in JSON. An imported trace may lack columns."""
 
+Curve = tuple[NDArray[np.float64], NDArray[np.float64]]  # steps and values
+
 TRACE_KEYS = (
     "step",
     "train_loss",
@@ -30,7 +32,7 @@ def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def logged(trace: Trace, key: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def logged(trace: Trace, key: str) -> Curve:
     """The steps at which a column has a value, and those values."""
     values = np.array(trace.get(key, ()), float)
     present = np.flatnonzero(np.isfinite(values))

@@ -59,6 +59,8 @@ def verify_study(folder: Folder, root_certificate: Path | None = None) -> Verifi
                 found.notes.append(f"{event['text']} An amendment follows it.")
             else:
                 found.problems.append(f"{event['text']} Say why under [[amendments]].")
+        if departed := len(evidence.ledger.departed):
+            found.notes.append(f"{departed} run(s) were measured on a replay unlike their trace.")
         changed = _check_own_code(folder, found)
         if not evidence.problems:
             _check_report(folder, evidence, reported, changed, found)

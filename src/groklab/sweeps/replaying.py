@@ -2,11 +2,11 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -15,11 +15,13 @@ from groklab.config.moments import Moments
 from groklab.config.schema import Config, MeasureConfig
 from groklab.engine.choosing import starting_network
 from groklab.errors import GroklabError, InputError
+from groklab.files import write_atomically
 from groklab.grids.resolving import to_config
 from groklab.networks.network import Network
+from groklab.runs.outcome import milestone_steps
 from groklab.runs.run import IMPORTED, SHORT_ID, Run, columns_of, home_of
-from groklab.runs.store import WritableStore
-from groklab.runs.weights import Snapshot, read_snapshot, write_snapshot
+from groklab.runs.store import WritableStore, saved_labels
+from groklab.runs.weights import read_weights
 from groklab.sweeps.pools import Hardware
 from groklab.sweeps.progress import Observer
 from groklab.sweeps.runner import Runner
@@ -40,18 +42,13 @@ def require_weights(run: Run) -> None:
 
 
 def steps_of(run: Run, moments: Moments) -> list[int]:
-    name, reached = f"Run {run.id[:SHORT_ID]}", _milestones(run)
+    name, reached = f"Run {run.id[:SHORT_ID]}", milestone_steps(run)
     if not moments.is_lenient and (last := max(moments.steps, default=0)) > run.steps:
         raise InputError(f"{name} ended at step {run.steps:,}, before step {last:,}.")
     if not moments.is_lenient and (missed := moments.milestones - reached.keys()):
         raise InputError(f"{name} never reached t_{min(missed)}. It ended at step {run.steps:,}.")
     own = (step for label, step in reached.items() if label in moments.milestones)
     return sorted({*moments.steps_up_to(run.steps), *own})
-
-
-def _milestones(run: Run) -> dict[str, int]:
-    steps = {"mem": run.t_mem, "gen": run.t_gen, "end": run.steps}
-    return {label: step for label, step in steps.items() if step is not None}
 
 
 def departure(run: Run, replay: Run) -> int | None:
@@ -66,41 +63,48 @@ def departure(run: Run, replay: Run) -> int | None:
     return None if agrees.all() else int(np.append(0, steps + 1)[agrees.argmin()])
 
 
-def warn_of_departure(run: Run, step: int) -> None:
+def _warn_of_departure(run: Run, step: int) -> None:
     trained = f"{run.provenance.get('device')} with kernel {run.provenance.get('kernel')}"
     log.warning(
         "The replay of run %s does not match its stored trace from step %d, so later weights are "
-        "those of a similar run. Other hardware, libraries or plug-in code do this. "
-        "It was trained on %s.",
+        "those of a similar run, and are not kept. Other hardware, libraries or plug-in code do "
+        "this. It was trained on %s.",
         *(run.id[:SHORT_ID], step, trained),
     )
 
 
-@dataclass(eq=False)
 class Snapshots:
-    """One run's."""
+    """The steps of one run whose weights are at hand, in its store or from a replay."""
 
-    run: Run
-    paths: dict[int, Path] = field(init=False)
-
-    def __post_init__(self) -> None:
-        require_weights(self.run)
-        self.config = to_config(self.run.settings)
-        self.store = WritableStore(home_of(self.run))
-        labels = self.store.saved_labels(self.run.id)
-        by_label = _milestones(self.run.with_thresholds()) if labels else {}
-        by_label |= {label: int(label) for label in labels if label.isdigit()}
-        self.paths = {by_label[label]: path for label, path in labels.items() if label in by_label}
-        self.departs_at: int | None = None
+    def __init__(self, run: Run) -> None:
+        require_weights(run)
+        self.run, self.config = run, to_config(run.settings)
+        self.store = WritableStore(home_of(run))
+        self.departs_at: int | None = None  # where a replay left the stored trace
+        labels = saved_labels(self.store, run.id)
+        steps = milestone_steps(run.with_thresholds()) if labels else {}
+        steps |= {label: int(label) for label in labels if label.isdigit()}
+        self.paths = {steps[label]: path for label, path in labels.items() if label in steps}
 
     @cached_property
     def start(self) -> Network:
         return starting_network(self.config)
 
     def network(self, step: int) -> Network:
-        weights, departs_at = read_snapshot(self.paths[step])
-        self.departs_at = self.departs_at if departs_at is None else departs_at
-        return replace(self.start, weights=weights, step=step, matches_trace=departs_at is None)
+        return replace(
+            self.start,
+            weights=read_weights(self.paths[step]),
+            step=step,
+            matches_trace=self.departs_at is None or step < self.departs_at,
+            _final=None if step == self.run.steps else lambda: self._final,
+        )
+
+    @cached_property
+    def _final(self) -> Network:
+        last = self.run.steps
+        if last in self.paths and self.paths[last].exists():
+            return self.network(last)
+        return network_of(self.run, last, Hardware(), lambda progress: None)
 
     def replay_config(self, last: int) -> Config:
         train = self.config.train.model_copy(update={"steps": max(1, last), "stop": "budget"})
@@ -113,9 +117,9 @@ class Replayer:
     def __init__(self, runner: Runner, scratch: WritableStore, room: float) -> None:
         self._runner, self._scratch, self._room = runner, scratch, room
 
-    @contextmanager
-    def having(self, wanted: Mapping[Snapshots, Collection[int]]) -> Iterator[None]:
-        """Inside, each has those steps."""
+    def fetch(self, wanted: Mapping[Snapshots, Collection[int]]) -> None:
+        """Each then has those steps, until the next fetch."""
+        shutil.rmtree(self._scratch.path / "weights", ignore_errors=True)
         missing = {of: steps for of in wanted if (steps := set(wanted[of]) - of.paths.keys())}
         configs = {of: of.replay_config(max(steps)) for of, steps in missing.items()}
         shared: dict[str, Config] = {}  # runs that differ in their budgets alone have one replay
@@ -125,25 +129,21 @@ class Replayer:
         replays = {run.id: run for run in self._runner.train([*shared.values()], force=True)}
         for of, config in configs.items():
             self._take(of, replays[config.id], missing[of])
-        yield
-        for id in replays:
-            self._scratch.forget_observations(id)
 
     def _take(self, of: Snapshots, replay: Run, steps: Collection[int]) -> None:
-        made = self._scratch.saved_labels(replay.id)
+        made = saved_labels(self._scratch, replay.id)
         if replay.status == "crashed" or not all(str(step) in made for step in steps):
             cause = replay.error or f"It diverged at step {replay.steps:,}."
             raise GroklabError(f"The replay of run {of.run.id[:SHORT_ID]} failed. {cause}")
-        departs_at = departure(of.run, replay)
+        of.departs_at = departure(of.run, replay)
+        if of.departs_at is not None:
+            _warn_of_departure(of.run, of.departs_at)
         for step in steps:
             of.paths[step] = path = made[str(step)]
-            snapshot = read_snapshot(path)
-            if departs_at is not None and step >= departs_at:
-                write_snapshot(path, snapshot := Snapshot(snapshot.weights, departs_at))
             self._room -= path.stat().st_size
-            if self._room >= 0:
+            if self._room >= 0 and (of.departs_at is None or step < of.departs_at):
                 with suppress(OSError):  # a store may be read-only, or full
-                    write_snapshot(of.store.snapshot_path(of.run.id, step), snapshot)
+                    write_atomically(of.store.snapshot_path(of.run.id, step), path.read_bytes())
 
 
 @contextmanager
@@ -158,8 +158,6 @@ def replayer(
 
 def network_of(run: Run, step: int, hardware: Hardware, observer: Observer) -> Network:
     snapshots = Snapshots(run)
-    with replayer(hardware, observer) as replay, replay.having({snapshots: [step]}):
-        net = snapshots.network(step)
-    if snapshots.departs_at is not None:
-        warn_of_departure(run, snapshots.departs_at)
-    return net
+    with replayer(hardware, observer) as replay:
+        replay.fetch({snapshots: [step]})
+        return snapshots.network(step)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import InitVar, asdict, dataclass, field, replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,14 @@ import numpy as np
 from groklab.analysis.boundary import LEVEL, Belief, Trial
 from groklab.config.keys import SEED_KEYS, Settings
 from groklab.config.schema import Config
-from groklab.errors import GroklabError
+from groklab.errors import GroklabError, InputError
 from groklab.runs.run import SHORT_ID, Run, setting_of
 
 DEFAULT_RUNS = 30
 MIN_SEEDS = 12  # fewer cannot show how much seeds differ
 DEFAULT_TOLERANCE = 1 / 24  # of the range, either way
 MAX_AT_ONCE = 8  # for one search. More would mostly repeat each other
-SEEDS_AT_ENDS = 4  # before they are said to behave alike
+RUNS_AT_ENDS = 4  # before they are said to behave alike
 NEAR_END = 0.02
 
 
@@ -81,7 +82,8 @@ class Search:
     stored: InitVar[Sequence[Run]]
 
     def __post_init__(self, stored: Sequence[Run]) -> None:
-        self._first, _ = (self.config_at(self.span.setting(end), 0) for end in (0, 1))
+        self._first = self.config_at(self.span.low, 0)
+        self.config_at(self.span.high, 0)  # refuses a bad end before anything trains
         self._stored = list(filter(self._differs_in_key_and_seed_alone, stored))
         self._runs: dict[str, Run] = {}
         self._seeds = 0  # used so far
@@ -89,15 +91,16 @@ class Search:
     def next_configs(self, count: int) -> list[Config]:
         """There are none once it has finished."""
         count = min(count, MAX_AT_ONCE, self.max_runs - self._seeds)
-        if self._seeds >= SEEDS_AT_ENDS and self._ends_agree():
-            return []
         if not self._seeds or self._ends_agree():
-            ends = [self._next_seed(end, is_needed=True) for end in (0, 1)]
-            inner = map(self._next_seed, np.linspace(0, 1, 0 if self._runs else count)[1:-1])
-            return list(chain(*ends, *inner))
+            if len(self._at_ends()) >= RUNS_AT_ENDS:
+                return []
+            inner = np.linspace(0, 1, 0 if self._seeds else count)[1:-1]
+            return [config for place in (0, 1, *inner) for config in self._next_seed(place, 0)]
         if count < 1 or (self._seeds >= MIN_SEEDS and self._is_precise()):
             return []
-        return list(chain(*map(self._next_seed, Belief(self._trials()).next_places(count))))
+        belief = Belief(self._trials())
+        reach = (belief.interval[1] - belief.interval[0]) / 2
+        return [c for place in belief.next_places(count) for c in self._next_seed(place, reach)]
 
     def take(self, runs: Iterable[Run]) -> None:
         for run in runs:
@@ -109,13 +112,7 @@ class Search:
         budget, span, belief = self._first.train.steps, self.span, Belief(self._trials())
         found = Boundary(key=self.key, budget=budget, settings=settings, runs=list(self._runs))
         if self._ends_agree():
-            did = any(trial.t_gen is not None for trial in self._trials() if trial.place == 0)
-            alike = (
-                f"Both ends behave alike: at {self.key}={span.low:g} and {span.high:g}, "
-                f"{'every' if did else 'no'} run generalised within {budget:,} steps. "
-                f"Try another range, or a {'smaller' if did else 'larger'} train.steps."
-            )
-            return replace(found, warnings=[alike])
+            return replace(found, warnings=[self._alike()])
         low, high = belief.interval
         doubts = {
             "The interval is wider than was asked. Allow more runs.": not self._is_precise(),
@@ -129,14 +126,38 @@ class Search:
             warnings=[doubt for doubt, applies in doubts.items() if applies],
         )
 
-    def _next_seed(self, place: float, *, is_needed: bool = False) -> list[Config]:
-        """Stored runs of that seed stand in for the run at this place, unless it is needed."""
+    def _alike(self) -> str:
+        did, span = self._at_ends()[0].t_gen is not None, self.span
+        others = [trial for trial in self._trials() if (trial.t_gen is not None) != did]
+        advice = f"Try another range, or a {'smaller' if did else 'larger'} train.steps."
+        if others:
+            value = span.value(others[0].place)
+            advice = f"The run at {value:g} differed, so search each side of it apart."
+        return (
+            f"Both ends behave alike: at {self.key}={span.low:g} and {span.high:g}, "
+            f"{'every' if did else 'no'} run generalised within {self._first.train.steps:,} steps. "
+            f"{advice}"
+        )
+
+    def _next_seed(self, place: float, reach: float) -> list[Config]:
+        """That seed's stored runs, and one at this place unless they come within reach of it."""
         number, self._seeds = self._seeds, self._seeds + 1
         own = (run for run in self._stored if run.settings["seed"] == self._first.seed + number)
         values = {setting_of(run, self.key) for run in own if self._is_its_own(run, number)}
-        if is_needed or not values:
-            values.add(self.span.setting(place))
+        if all(abs(self.span.place(value) - place) > reach for value in values):
+            values.add(self._allowed_near(self.span.setting(place)))
         return [self.config_at(value, number) for value in sorted(values)]
+
+    def _allowed_near(self, value: float) -> float:
+        """Some keys take only certain whole numbers, such as primes or multiples of the heads."""
+        gap = 0
+        while self.span.is_whole:  # the ends are allowed, so this finishes
+            for near in (max(value - gap, self.span.low), min(value + gap, self.span.high)):
+                with suppress(InputError):
+                    self.config_at(near, 0)
+                    return near
+            gap += 1
+        return value
 
     def _is_its_own(self, run: Run, number: int) -> bool:
         return run.id == self.config_at(setting_of(run, self.key), number).id
@@ -155,8 +176,11 @@ class Search:
             for at, r in zip(places, runs, strict=True)
         ]
 
+    def _at_ends(self) -> list[Trial]:
+        return [trial for trial in self._trials() if trial.place in (0, 1)]
+
     def _ends_agree(self) -> bool:
-        return len({trial.t_gen is None for trial in self._trials() if trial.place in (0, 1)}) == 1
+        return len({trial.t_gen is None for trial in self._at_ends()}) == 1
 
     def _is_precise(self) -> bool:
         low, high = Belief(self._trials()).interval

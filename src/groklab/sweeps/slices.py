@@ -109,13 +109,14 @@ class Sweep:
 
     def _begin(self, job: Job) -> list[Job]:
         self.progress.add_started(job.cost)
-        if self.force:
-            if not job.config.measure.save_weights:  # which writes over its own
-                self.store.forget_observations(job.config.id)
-            return [job]
-        if run := self.store.finished(job.config.id):
+        id = job.config.id
+        if not self.force and (run := self.store.finished(id)):
             self._record(run)  # another sweep on this store got there first
             return []
+        if self.force or not self.store.checkpoint_path(id).exists():
+            self.store.forget_observations(id)  # they would be of an earlier training
+        if self.force:
+            return [job]
         job.at = starting_point(job.config, self.store, job.witness, extend=not self._lock_of(job))
         job.saved = time.monotonic()
         self.progress.continued += job.at is not None

@@ -35,6 +35,7 @@ class Ledger:
         self.path, self._begun_at_lock = path, begun_at_lock
         self.traces: dict[str, str] = {}
         self.measured: dict[str, dict[str, Trace]] = {}  # by a trace's hash, and then by name
+        self.departed: set[str] = set()  # traces that were measured on a replay unlike them
         self.checks: list[Document] = []
         self.replaced: list[Document] = []  # the lines that gave a run another trace
         self.restarted: str | None = None  # when it began again, after being deleted
@@ -65,9 +66,11 @@ class Ledger:
         if self.traces.get(id) != trace:
             self._append({"run": id, "trace": trace})
 
-    def enter_measure(self, trace: str, name: str, columns: Trace) -> None:
-        if name not in self.measured.get(trace, {}):
-            self._append({"on": trace, "measure": name, "columns": trace_to_json(columns)})
+    def enter_measure(self, trace: str, name: str, columns: Trace, *, departed: bool) -> None:
+        """`departed` says that the values come from a replay which did not match the trace."""
+        entry = {"on": trace, "measure": name, "columns": trace_to_json(columns)}
+        if trace_to_json(self.measured.get(trace, {}).get(name, {})) != entry["columns"]:
+            self._append(entry | {"departed": departed})
 
     def enter_checks(self, checks: list[Document]) -> None:
         self._append({"checks": checks})
@@ -121,7 +124,8 @@ class Ledger:
             self.traces[entry["run"]] = entry["trace"]
         if "measure" in entry:
             of_run = self.measured.setdefault(entry["on"], {})
-            of_run.setdefault(entry["measure"], trace_from_json(entry["columns"]))
+            of_run[entry["measure"]] = trace_from_json(entry["columns"])
+            self.departed |= {entry["on"]} if entry["departed"] else set()
         self.checks = entry.get("checks", self.checks)
         if "restarted" in entry:
             self.restarted = entry["time"]

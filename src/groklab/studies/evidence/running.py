@@ -1,22 +1,23 @@
 """Trains the runs of a locked study. Held-out runs wait for the freeze."""
 
 import logging
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from groklab.config.presets import PRESETS
 from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import RecordedConfig
 from groklab.grids.resolving import to_config
-from groklab.networks.registry import MEASURES, unknown_measure
+from groklab.networks.registry import require_measures
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
-from groklab.studies.evidence.ledger import Ledger, trace_hash
+from groklab.studies.evidence.ledger import trace_hash
+from groklab.studies.evidence.measuring import enter_measures
 from groklab.studies.locks.chain import draw_lock, freeze_lock, protocol_lock
 from groklab.studies.locks.measures import STUDY_MOMENTS, changed_measures, wanted_measures
 from groklab.studies.locks.witnesses import changed_plugins
 from groklab.studies.protocol.folder import Folder
-from groklab.sweeps.measuring import measure_runs
 from groklab.sweeps.planning import expected_seconds
 from groklab.sweeps.pools import Hardware, run_checks
 from groklab.sweeps.progress import Observer, Progress
@@ -46,25 +47,6 @@ def check_lock_of(run: Run, folder: Folder, locks: Mapping[str, str | None]) -> 
         )
 
 
-def _enter_measures(
-    runs: Runs,
-    wanted: Mapping[str, Set[str]],
-    ledger: Ledger,
-    hardware: Hardware,
-    observer: Observer,
-) -> None:
-    """The ledger holds the values, so that a reader needs neither the code nor the snapshots."""
-    lacking: dict[frozenset[str], list[Run]] = {}
-    for run in (run for run in runs if run.id in wanted and run.status != "crashed"):
-        if names := wanted[run.id] - ledger.measured.get(ledger.traces[run.id], {}).keys():
-            lacking.setdefault(frozenset(names), []).append(run)
-    for needed, members in lacking.items():
-        for run, found in measure_runs(members, sorted(needed), STUDY_MOMENTS, hardware, observer):
-            with ledger.appending():
-                for name, columns in found.items():
-                    ledger.enter_measure(ledger.traces[run.id], name, columns)
-
-
 def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     locks = registering_locks(folder)
     allowed = [c for c in folder.protocol.configs() if locks.get(c.id, "exploratory")]
@@ -74,9 +56,9 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     protocol, lock = folder.protocol, protocol_lock(folder)
     for sentence in changed_plugins(protocol, lock) + changed_measures(protocol, lock):
         raise GroklabError(sentence)
-    wanted = wanted_measures(protocol)
-    for name in {name for names in wanted.values() for name in names} - MEASURES.keys():
-        raise unknown_measure(name)
+    locked, free = (wanted_measures(protocol, exploratory=flag) for flag in (False, True))
+    require_measures(chain(*locked.values(), *free.values()))
+    wanted = locked.keys() | free.keys()
     configs = [
         config.changed(snapshots=STUDY_MOMENTS) if config.id in wanted else config
         for config in allowed
@@ -110,11 +92,11 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     )
     if late := enter(runs):
         log.warning("%s lacked %d stored run(s), and now lists them.", ledger.path, late)
-    _enter_measures(runs, wanted, ledger, hardware, observer)
     if folder.protocol.checks and not ledger.checks:
         checks = run_checks(to_config(PRESETS[folder.protocol.checks.preset.lower()].settings))
         with ledger.appending():
             ledger.enter_checks(checks)
     with ledger.appending():
         ledger.restart_if_lost()
+    enter_measures(protocol, runs, ledger, hardware, observer)
     return runs

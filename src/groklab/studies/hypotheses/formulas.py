@@ -10,9 +10,8 @@ import numpy as np
 
 from groklab.errors import InputError
 from groklab.parsing.expressions import QUOTE, SHARED_OPERATORS, Language, Lookup
+from groklab.runs.trace import Curve
 from groklab.tasks.dataset import Array
-
-Curve = tuple[Array, Array]  # steps and values
 
 
 def _is_undefined(value: Any) -> bool:
@@ -76,6 +75,7 @@ def _first(steps: Array) -> float:
 
 _OF_CURVES: dict[str, tuple[int, Callable[..., Any]]] = {
     "at": (2, _at),
+    "last": (1, lambda curve: curve[1][-1]),
     "lowest": (1, lambda curve: curve[1].min()),
     "highest": (1, lambda curve: curve[1].max()),
     "first_below": (2, lambda curve, level: _first(curve[0][curve[1] < level])),

@@ -11,7 +11,7 @@ import numpy as np
 from groklab.config.keys import KEYS, OPTIONS, PossibleNames, Settings
 from groklab.parsing.expressions import QUOTE
 from groklab.runs.run import Run, columns_of, traces_of
-from groklab.runs.trace import logged
+from groklab.runs.trace import Curve, logged
 from groklab.theories.scoring.scores import Answer
 
 Answers = Mapping[str | None, Answer]
@@ -64,7 +64,7 @@ def _final(key: str, run: Run) -> float:
     return float(values[-1]) if len(values) else math.nan
 
 
-def _curve(run: Run, column: str) -> tuple[np.ndarray, np.ndarray] | None:
+def _curve(run: Run, column: str) -> Curve | None:
     for name, trace in traces_of(run).items():
         if name.lower() == column.lower() and len((curve := logged(trace, name))[0]):
             return curve

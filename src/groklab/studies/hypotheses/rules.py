@@ -59,7 +59,7 @@ class Rule(TomlTable):
         low = high = measurement.figures[figure]
         if measurement.bounds and figure == first:
             low, high = measurement.bounds
-        elif (~measurement.defined).mean() > self.max_undefined:
+        elif (~measurement.resting_on.get(figure, measurement.defined)).mean() > self.max_undefined:
             return "undecided", f"More than {self.max_undefined:.0%} of the runs are undefined."
         if not math.isfinite(low):
             return "undecided", f"These runs are too few or too alike to give the {figure}."

@@ -26,7 +26,7 @@ from groklab.config.keys import KEYS, SEED_KEYS, PossibleNames
 from groklab.errors import InputError
 from groklab.plugins.calling import blamed_on
 from groklab.plugins.constants import source_hash
-from groklab.studies.hypotheses.formulas import columns_in, compile_formula
+from groklab.studies.hypotheses.formulas import columns_in, compile_formula, names_in
 from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
 from groklab.tasks.dataset import Array
 from groklab.theories.scoring.noise import within_cells
@@ -60,22 +60,25 @@ class Measurement:
     defined: NDArray[np.bool_]
     per_run: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     bounds: tuple[float, float] | None = None  # of the first figure, whatever undefined runs hide
+    resting_on: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)  # on fewer runs
 
 
 def bounded_values(formula: str, runs: Sequence[Quantities]) -> tuple[Array, Array]:
     """Each run's value, and the side of it on which the true one lies.
 
-    A run that ran out of steps has a t_gen beyond its last, which bounds a formula of t_gen.
+    A run that ran out of steps reaches its missing milestones later, which bounds a formula of one.
     """
     evaluate = compile_formula(formula, QUANTITIES)
+    milestones = names_in(formula, QUANTITIES) & {"t_mem", "t_gen"}
 
-    def if_generalised(run: Quantities, step: float) -> float:
-        return evaluate(lambda name: step if name == "t_gen" else run(name))
+    def if_reached(run: Quantities, milestone: str, step: float) -> float:
+        return evaluate(lambda name: step if name == milestone else run(name))
 
     values, sides = values_of(formula, runs), np.full(len(runs), EXACT)
     for i, each in enumerate(runs):
-        if np.isnan(values[i]) and each.run and each.run.status in ("memorised", "underfit"):
-            bound, later = (if_generalised(each, each.run.steps * factor) for factor in (1, 2))
+        missed = [name for name in milestones if math.isnan(each(name))]
+        if np.isnan(values[i]) and len(missed) == 1 and each.run and each.run.status != "diverged":
+            bound, later = (if_reached(each, missed[0], each.run.steps * k) for k in (1, 2))
             if abs(later - bound) > 0:
                 values[i], sides[i] = bound, ABOVE if later > bound else BELOW
     return values, sides
@@ -122,7 +125,9 @@ class LineFit(TomlTable):
         if math.isfinite(line.slope) and np.ptp(y) > 0:  # a flat line has no correlation
             agreement = [stats.linregress(x, y).rvalue ** 2, stats.spearmanr(x, y)[0]]
         figures = dict(zip(self.figures, map(float, (*line, *agreement)), strict=True))
-        return Measurement(figures, defined, per_run | ({"side": sides} if sides.any() else {}))
+        per_run |= {"side": sides} if sides.any() else {}
+        exact = dict.fromkeys(("r2", "spearman"), defined & (sides == EXACT))
+        return Measurement(figures, defined, per_run, resting_on=exact)
 
 
 class Ratio(TomlTable):

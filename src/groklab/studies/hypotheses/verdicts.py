@@ -31,7 +31,8 @@ def measures_read_by(hypothesis: Hypothesis, config: Planned) -> set[str]:
     """Those that are taken on its snapshots. A run that groklab did not train has only its log."""
     if not isinstance(config, Config | RecordedConfig):
         return set()
-    return {measure_behind(c) for c in columns_read_by(hypothesis.statistic)} - set(TRACE_KEYS)
+    logged = {*TRACE_KEYS, "norm"} if config.settings.get("measure.layer_norms") else {*TRACE_KEYS}
+    return {measure_behind(c) for c in columns_read_by(hypothesis.statistic)} - logged
 
 
 def _is_measured(hypothesis: Hypothesis, config: Planned, run: Run) -> bool:

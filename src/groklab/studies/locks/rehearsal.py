@@ -18,8 +18,10 @@ from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 from groklab.tasks.generator import PRIMES, Generated
 
+_QUOTED = r"""["']([^"']*)["']"""
 
-def _with_stand_ins(protocol: Protocol) -> Protocol:
+
+def with_stand_ins(protocol: Protocol) -> Protocol:
     """Until the draw, runs from the same sampler take the place of the drawn ones."""
     if not (plan := protocol.prediction and protocol.prediction.draw):
         return protocol
@@ -29,7 +31,7 @@ def _with_stand_ins(protocol: Protocol) -> Protocol:
 
 
 def rehearse(protocol: Protocol) -> None:
-    protocol = _with_stand_ins(protocol)
+    protocol = with_stand_ins(protocol)
     for number, hypothesis in enumerate(protocol.hypotheses, 1):
         try:
             _check_keys(protocol, hypothesis)
@@ -45,7 +47,7 @@ def rehearse(protocol: Protocol) -> None:
 def _check_keys(protocol: Protocol, hypothesis: Hypothesis) -> None:
     """A formula may name any key that a plug-in could have, so a typo shows only here."""
     known = {*KEYS, *(key for c in protocol.configs_of(hypothesis.runs) for key in c.settings)}
-    formulas = f"{hypothesis.statistic.describe()} {hypothesis.where}"
+    formulas = re.sub(_QUOTED, "", f"{hypothesis.statistic.describe()} {hypothesis.where}")
     for key in re.findall(rf"\b(?:{'|'.join(NAME_KEYS)})\.\w+", formulas.lower()):
         if key not in known:
             raise unknown("key", key, sorted(known))
@@ -70,7 +72,7 @@ def _check_formulas(hypothesis: Hypothesis, planned: Sequence[Settings]) -> None
         raise InputError(f"none of its runs has {key}.")
     words = {str(value).lower() for settings in planned for value in settings.values()}
     words.update(column.lower() for column in columns_read_by(statistic))
-    for word in re.findall(r"""["']([^"']*)["']""", f"{statistic.describe()} {hypothesis.where}"):
+    for word in re.findall(_QUOTED, f"{statistic.describe()} {hypothesis.where}"):
         if word.lower() not in words:
             raise InputError(f"none of its runs has a setting of {word!r}.")
     if isinstance(statistic, LineFit) and (

@@ -11,7 +11,7 @@ from groklab.config.randomness import Stream, random_state
 from groklab.config.schema import Config
 from groklab.engine.witness import has_code, witness_config
 from groklab.errors import InputError
-from groklab.plugins.constants import constants_of
+from groklab.plugins.constants import constants_of, edit_to, steady_constants
 from groklab.plugins.witness import Witness, difference, recorded
 from groklab.studies.documents import Document
 from groklab.studies.hypotheses.quantities import Quantities
@@ -62,10 +62,9 @@ def statistic_witnesses(protocol: Protocol) -> Document:
         values, again = (_statistic_values(protocol, hypothesis, custom) for _ in range(2))
         if is_random := difference(values, again):
             log.warning("%s gives another value each time. Seed it, to be verified.", custom.name)
-        steady = constants.items() & constants_of(custom.function()).items()
         found[hypothesis.name] = {
             "values": {} if is_random else values,
-            "constants": dict(sorted(steady)),
+            "constants": steady_constants(custom.function(), constants),
         }
     return found
 
@@ -75,12 +74,9 @@ def changed_statistics(protocol: Protocol, lock: Document) -> dict[str, str]:
     changed = {}
     for hypothesis, custom in _customs(protocol):
         then = lock.get("statistic_witnesses", {}).get(hypothesis.name, {})
-        constants = constants_of(custom.function())
-        moved = [n for n, was in then.get("constants", {}).items() if constants.get(n, was) != was]
-        if lock["statistics"].get(custom.name) not in (None, custom.source_hash()):
-            changed[custom.name] = "its source"
-        elif moved:
-            changed[custom.name] = f"the value of {moved[0].removeprefix('func.')}"
+        source = lock["statistics"].get(custom.name)
+        if edit := edit_to(custom.function(), source, then.get("constants", {})):
+            changed[custom.name] = edit
         elif values := then.get("values"):
             now = _statistic_values(protocol, hypothesis, custom)
             if now.keys() != values.keys() or difference(values, now):
