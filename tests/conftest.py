@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from groklab.grids.resolving import REGISTRIES
+from groklab.networks.registry import MEASURES
 
 # A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,7 +21,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def own_program_cache(tmp_path_factory):
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("programs"))
+    """Test processes that run side by side share it."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared / "programs")
 
 
 @pytest.fixture(autouse=True)
@@ -31,5 +35,5 @@ def in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def without_plugins():
     yield
-    for registry in REGISTRIES.values():
+    for registry in (*REGISTRIES.values(), MEASURES):
         registry.forget_plugins()

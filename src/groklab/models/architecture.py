@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from groklab.models.forward_pass import Pass
 
 MAX_PARAMETERS = 100_000_000
+SPARE_TOKENS = 8  # such as "=", in a user's embedding
 
 Role = Literal["embedding", "attention_input", "matrix", "readout", "bias", "gain", "offset"]
 
@@ -45,7 +47,6 @@ class ModelEntry(Entry):
 
     parameters: Callable[[Architecture], Iterable[Parameter]]
     logits: Callable[[Pass, Array], Array]
-    features: Callable[[Pass, Array], Array] | None = None  # what the last matrix reads
     draw: Callable[[Architecture, int], dict[str, NumpyArray]] | None = None  # instead of by init
     constants: Callable[[Architecture], dict[str, NumpyArray]] = lambda model: {}
     check: Callable[[ModelConfig], None] = lambda config: None
@@ -113,6 +114,26 @@ class Architecture:
     @property
     def outer_weights(self) -> frozenset[str]:
         return frozenset(p.name for p in self.parameters() if p.role in ("embedding", "readout"))
+
+    def embeddings(
+        self, shapes: Mapping[str, tuple[int, ...]], known: Collection[str] = ()
+    ) -> dict[str, int]:
+        """The weights that are tables of tokens, each with the axis along which the tokens lie.
+
+        One of a user's is `known`, or shows it by its name and by the length of just one axis.
+        """
+        if self.entry.embedding:
+            return {self.entry.embedding: 0}
+        found = {}
+        for name, shape in shapes.items():
+            fitting = [i for i, size in enumerate(shape) if 0 <= size - self.tokens <= SPARE_TOKENS]
+            if not self.tokens or len(shape) != 2 or "pos" in name.lower():
+                continue
+            if name in known and shape[0] >= self.tokens:
+                found[name] = 0
+            elif re.search(r"(?<!un)emb|w_e$", name.lower()) and len(fitting) == 1:
+                found[name] = fitting[0]
+        return found
 
     def option(self, name: str) -> Any:
         return dict(self.options)[name]

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count
@@ -18,6 +19,8 @@ from groklab.files import NewerFormatError, replace_file, user_path
 from groklab.runs.checkpoint import Arrays
 from groklab.runs.collection import Runs
 from groklab.runs.contents import attach_contents, keep_contents
+from groklab.runs.measured import measured_path
+from groklab.runs.outcome import milestone_steps
 from groklab.runs.run import RUN_FIELDS, SHORT_ID, Run, columns_of
 from groklab.runs.sealed import json_line, read_sealed, write_sealed
 from groklab.runs.trace import Trace, trace_from_json, trace_to_json
@@ -45,7 +48,8 @@ def read_run(path: Path) -> Run:
     try:
         record = from_json(read_sealed(path, FORMAT)[0])  # its keys are shared between runs
         known = {name: record[name] for name in RUN_FIELDS if name in record}  # later ones may add
-        run = Run(**known, _load_trace=partial(_read_trace, os.path.abspath(path)))  # noqa: PTH100
+        file = os.path.abspath(path)  # noqa: PTH100
+        run = Run(**known, _load_trace=partial(_read_trace, file), _file=file)
     except (ValueError, TypeError, IndexError) as error:
         raise GroklabError(f"{path} cannot be read as a run: {error}.") from error
     attach_contents(run.config.get("task", {}), path.parent)
@@ -78,13 +82,15 @@ class Store:
         return read_run(matches[0])
 
     def weights(self, id: str, at: int | str = "end") -> Arrays:
-        """The weights that measure.save_weights kept at a step, or at "mem", "gen" or "end"."""
-        run = self.get(id)
-        saved = {path.stem: path for path in self._weights_folder(run.id).glob("*.safetensors")}
-        path = saved.get(str(at).lower().removeprefix("t_"))
-        if path is None:
-            known = f"It has: {', '.join(sorted(saved))}" if saved else "Set measure.save_weights"
-            raise InputError(f"Run {run.id[:SHORT_ID]} has no weights saved at {at}. {known}.")
+        """The weights that are stored for a step, or for "mem", "gen" or "end"."""
+        run, label = self.get(id), str(at).lower().removeprefix("t_")
+        saved, step = saved_labels(self, run.id), milestone_steps(run).get(label)
+        if not (path := saved.get(label) or saved.get(str(step))):
+            known = f"It has: {', '.join(sorted(saved))}" if saved else "It has none"
+            raise InputError(
+                f"Run {run.id[:SHORT_ID]} has no weights saved at {at}. {known}. "
+                f"Repeat its `groklab train` with --snapshots {at}, or use groklab.network."
+            )
         return read_weights(path)
 
     def __repr__(self) -> str:
@@ -96,9 +102,6 @@ class Store:
             raise InputError(f"There is no store at {self.path}. Training a run there makes one.")
         names = os.listdir(self.path)  # noqa: PTH208
         return [self.path / name for name in sorted(filter(_RUN_FILE.fullmatch, names))]
-
-    def _weights_folder(self, id: str) -> Path:
-        return self.path / "weights" / id
 
     def _readable_runs(self) -> Iterator[Run]:
         for path in self._files():
@@ -131,7 +134,14 @@ class WritableStore(Store):
 
     def save_weights(self, id: str, saved: Mapping[str, Arrays]) -> None:
         for label, weights in saved.items():
-            write_weights(self._weights_folder(id) / f"{label}.safetensors", weights)
+            write_weights(self.snapshot_path(id, label), weights)
+
+    def snapshot_path(self, id: str, label: int | str) -> Path:
+        return _weights_folder(self, id) / f"{label}.safetensors"
+
+    def forget_observations(self, id: str) -> None:
+        shutil.rmtree(_weights_folder(self, id), ignore_errors=True)
+        measured_path(self.path, id).unlink(missing_ok=True)
 
     def has_finished(self, id: str) -> bool:
         try:
@@ -155,8 +165,9 @@ class WritableStore(Store):
     def set_aside(self, id: str) -> Path:
         """Keeps a run and its weights under names that no listing reads."""
         aside = next(p for n in count(1) if not (p := self.path / f"{id}.outdated{n}").exists())
-        if (weights := self._weights_folder(id)).exists():
+        if (weights := _weights_folder(self, id)).exists():
             weights.rename(weights.with_name(aside.name))
+        self.forget_observations(id)
         replace_file(self.run_path(id), aside)
         return aside
 
@@ -168,6 +179,15 @@ class WritableStore(Store):
         if run.status != "crashed":
             self.checkpoint_path(run.id).unlink(missing_ok=True)
         return read_run(path)
+
+
+def _weights_folder(store: Store, id: str) -> Path:
+    return store.path / "weights" / id
+
+
+def saved_labels(store: Store, id: str) -> dict[str, Path]:
+    """A run's snapshots, by their steps or milestones."""
+    return {path.stem: path for path in _weights_folder(store, id).glob("*.safetensors")}
 
 
 def as_store(store: Store | str | Path) -> Store:

@@ -25,4 +25,4 @@ def read_weights(path: Path) -> Arrays:
             require_format(path, int(file.metadata()["groklab_format"]), FORMAT)
         return safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise GroklabError(f"{path} is damaged.") from error
+        raise GroklabError(f"{path} is damaged. Delete it, and a replay makes it again.") from error

@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from groklab.config.presets import PRESETS
 from groklab.config.schema import Config
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import RecordedConfig
 from groklab.grids.resolving import to_config
+from groklab.networks.registry import require_measures
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run
 from groklab.studies.evidence.ledger import trace_hash
+from groklab.studies.evidence.measuring import enter_measures
 from groklab.studies.locks.chain import draw_lock, freeze_lock, protocol_lock
+from groklab.studies.locks.measures import STUDY_MOMENTS, changed_measures, wanted_measures
 from groklab.studies.locks.witnesses import changed_plugins
 from groklab.studies.protocol.folder import Folder
 from groklab.sweeps.planning import expected_seconds
@@ -49,9 +53,17 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
     for config in allowed:
         if isinstance(config, RecordedConfig):
             raise InputError(f"{folder.protocol_path}: {config.lacking}")
-    for sentence in changed_plugins(folder.protocol, protocol_lock(folder)):
+    protocol, lock = folder.protocol, protocol_lock(folder)
+    for sentence in changed_plugins(protocol, lock) + changed_measures(protocol, lock):
         raise GroklabError(sentence)
-    configs = [config for config in allowed if isinstance(config, Config)]
+    locked, free = (wanted_measures(protocol, exploratory=flag) for flag in (False, True))
+    require_measures(chain(*locked.values(), *free.values()))
+    wanted = locked.keys() | free.keys()
+    configs = [
+        config.changed(snapshots=STUDY_MOMENTS) if config.id in wanted else config
+        for config in allowed
+        if isinstance(config, Config)
+    ]
     stored = {config.id: folder.store.finished(config.id) for config in configs}
     for run in filter(None, stored.values()):
         check_lock_of(run, folder, locks)
@@ -86,4 +98,5 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
             ledger.enter_checks(checks)
     with ledger.appending():
         ledger.restart_if_lost()
+    enter_measures(protocol, runs, ledger, hardware, observer)
     return runs

@@ -10,15 +10,18 @@ from groklab.config.entries import NAME_KEYS
 from groklab.config.keys import KEYS, Settings
 from groklab.config.randomness import Stream, random_state
 from groklab.errors import InputError, unknown
+from groklab.parsing.expressions import QUOTE
 from groklab.studies.held_out.sampling import sample_settings
 from groklab.studies.hypotheses.quantities import MEASURED, Quantities
-from groklab.studies.hypotheses.statistics import Custom, LineFit, values_of
+from groklab.studies.hypotheses.statistics import Custom, LineFit, columns_read_by, values_of
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 from groklab.tasks.generator import PRIMES, Generated
 
+_QUOTED = r"""["']([^"']*)["']"""
 
-def _with_stand_ins(protocol: Protocol) -> Protocol:
+
+def with_stand_ins(protocol: Protocol) -> Protocol:
     """Until the draw, runs from the same sampler take the place of the drawn ones."""
     if not (plan := protocol.prediction and protocol.prediction.draw):
         return protocol
@@ -28,7 +31,7 @@ def _with_stand_ins(protocol: Protocol) -> Protocol:
 
 
 def rehearse(protocol: Protocol) -> None:
-    protocol = _with_stand_ins(protocol)
+    protocol = with_stand_ins(protocol)
     for number, hypothesis in enumerate(protocol.hypotheses, 1):
         try:
             _check_keys(protocol, hypothesis)
@@ -44,7 +47,7 @@ def rehearse(protocol: Protocol) -> None:
 def _check_keys(protocol: Protocol, hypothesis: Hypothesis) -> None:
     """A formula may name any key that a plug-in could have, so a typo shows only here."""
     known = {*KEYS, *(key for c in protocol.configs_of(hypothesis.runs) for key in c.settings)}
-    formulas = f"{hypothesis.statistic.describe()} {hypothesis.where}"
+    formulas = re.sub(_QUOTED, "", f"{hypothesis.statistic.describe()} {hypothesis.where}")
     for key in re.findall(rf"\b(?:{'|'.join(NAME_KEYS)})\.\w+", formulas.lower()):
         if key not in known:
             raise unknown("key", key, sorted(known))
@@ -64,10 +67,12 @@ def _check_formulas(hypothesis: Hypothesis, planned: Sequence[Settings]) -> None
             values_of(formula, runs)
     else:
         statistic.measure(runs)
+    asked = {name for name in asked if not name.startswith(QUOTE)}
     for key in asked - set(MEASURED) - {key for settings in planned for key in settings}:
         raise InputError(f"none of its runs has {key}.")
     words = {str(value).lower() for settings in planned for value in settings.values()}
-    for word in re.findall(r"""["']([^"']*)["']""", f"{statistic.describe()} {hypothesis.where}"):
+    words.update(column.lower() for column in columns_read_by(statistic))
+    for word in re.findall(_QUOTED, f"{statistic.describe()} {hypothesis.where}"):
         if word.lower() not in words:
             raise InputError(f"none of its runs has a setting of {word!r}.")
     if isinstance(statistic, LineFit) and (

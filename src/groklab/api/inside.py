@@ -1,0 +1,178 @@
+"""Looking inside finished runs, from Python."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import count, product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from groklab.analysis.explaining import explanation, measures_for
+from groklab.config.moments import Moments, When
+from groklab.engine.backend import Device
+from groklab.errors import InputError
+from groklab.files import check_output_path, user_path, write_atomically
+from groklab.networks.network import Network
+from groklab.networks.registry import MEASURES, measure_behind, unknown_measure
+from groklab.report.explanation import explanation_page
+from groklab.report.progress import counter_display, progress_display
+from groklab.runs.run import IMPORTED, Run, columns_of, traces_of, with_measured
+from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.runs.trace import Trace, logged
+from groklab.sweeps.measuring import Measuring, measure_runs
+from groklab.sweeps.pools import Hardware
+from groklab.sweeps.replaying import Snapshots, network_of, replayer, require_weights, steps_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+StoreLike = Store | str | Path
+
+
+def runs_of(runs: Run | str | Iterable[Run | str], store: StoreLike = DEFAULT_STORE) -> list[Run]:
+    given = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+    if not all(isinstance(run, Run | str) for run in given):
+        raise InputError("Give a Run or Runs, as train, sweep and Store.runs return them.")
+    found = (run if isinstance(run, Run) else as_store(store).get(str(run)) for run in given)
+    return list({run.id: run for run in found}.values())
+
+
+def _one_step(run: Run | str, at: int | str, store: StoreLike) -> tuple[Run, int]:
+    if len(runs := runs_of(run, store)) != 1:
+        raise InputError(f"Give one run, not {len(runs)}.")
+    require_weights(runs[0])
+    if len(steps := steps_of(runs[0], Moments.of(at))) != 1:
+        raise InputError(f"at={at} names {len(steps)} steps. Give a step, or mem, gen or end.")
+    return runs[0], steps[0]
+
+
+def network(
+    run: Run | str,
+    at: int | str = "end",
+    *,
+    store: StoreLike = DEFAULT_STORE,
+    device: Device = "cpu",
+    progress: bool = True,
+) -> Network:
+    """A run's network at a step, or at "mem", "gen" or "end". An id is looked up in `store`.
+
+    If the store has no snapshot of that step, the run is replayed up to it, on `device`.
+
+    Example: network(run, at="gen").weights["embed"]
+    """
+    run, step = _one_step(run, at, store)
+    with progress_display(progress, "Replaying") as observer:
+        return network_of(run, step, Hardware(device=device), observer)
+
+
+def _logged_column(run: Run, name: str, moments: Moments) -> Trace | None:
+    """A series stands for every logged step."""
+    trace = columns_of(run)
+    column = next((c for c in trace if c.lower() == name.lower() and c != "step"), None)
+    if not column:
+        return None
+    values = dict(zip(*logged(trace, column), strict=True))
+    steps = list(values) if moments.is_lenient else steps_of(run, moments)
+    return {"step": steps, column: [values.get(step, math.nan) for step in steps]}
+
+
+def _measured_traces(
+    runs: Sequence[Run], names: Sequence[str], moments: Moments, hardware: Hardware, progress: bool
+) -> dict[str, dict[str, Trace]]:
+    """By run id, and then by name. A name that is no measure is a column that it logged."""
+    found: dict[str, dict[str, Trace]] = {run.id: {} for run in runs}
+    measures = list(dict.fromkeys(m for m in map(measure_behind, names) if m in MEASURES))
+    for run, name in product(runs, names):
+        is_measure = measure_behind(name) in measures
+        if is_measure and run.engine != IMPORTED:
+            continue
+        if column := _logged_column(run, name, moments):
+            found[run.id][name] = column
+        elif is_measure:
+            require_weights(run)
+    for name in names:
+        if measure_behind(name) not in measures and not any(name in own for own in found.values()):
+            raise unknown_measure(name, *traces_of(runs[0]))
+    trained = [run for run in runs if measures and run.engine != IMPORTED]
+    with progress_display(progress, "Replaying") as observer:
+        counter = counter_display(progress)
+        for work, traces in measure_runs(trained, measures, moments, hardware, observer, counter):
+            found[work.run.id] |= traces
+    return found
+
+
+def measure(
+    runs: Run | str | Iterable[Run | str],
+    *names: str,
+    at: When = "log",
+    store: StoreLike = DEFAULT_STORE,
+    jobs: int | None = None,
+    device: Device = "cpu",
+    progress: bool = True,
+) -> pd.DataFrame:
+    """A row for each run and step: its id, the step, and each measure's columns.
+
+    `at` lists steps and milestones, or is "log", "log:N" or "every:N". Runs are replayed where
+    snapshots are missing, and the values are kept beside them. Crashed runs are left out.
+
+    Example: measure(runs, "restricted_loss", "sharpness", at=[0, "mem", "gen"])
+    """
+    import pandas as pd
+
+    chosen = [run for run in runs_of(runs, store) if run.status != "crashed"]
+    names = tuple(n for name in names for n in ([name] if isinstance(name, str) else name))
+    if not (chosen and names and all(isinstance(name, str) for name in names)):
+        raise InputError(f"Give finished runs, and a measure's name: {', '.join(MEASURES)}.")
+    found = _measured_traces(chosen, names, Moments.of(at), Hardware(jobs, device), progress)
+    tables = {
+        id: pd.concat(
+            [pd.DataFrame(t).groupby("step").last() for t in traces.values()], axis=1, sort=True
+        )
+        for id, traces in found.items()
+        if traces
+    }
+    return pd.concat(tables, names=["id", "step"]).reset_index().astype({"step": int})
+
+
+def with_columns(runs: Sequence[Run], columns: Sequence[str], at: When = "log") -> list[Run]:
+    """The runs, with whichever of these columns are measures."""
+    moments = replace(Moments.of(at), is_lenient=True)
+    found = _measured_traces(runs, columns, moments, Hardware(), progress=True)
+    return [with_measured(run, found[run.id]) for run in runs]
+
+
+def explain(
+    run: Run | str,
+    path: str | Path | None = None,
+    *,
+    at: int | str = "end",
+    store: StoreLike = DEFAULT_STORE,
+    device: Device = "cpu",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """What the network learnt and when, as `explain --json` prints it. `path` gets the HTML page.
+
+    Example: explain(run, "explain.html")["key_frequencies"]
+    """
+    if path is not None:
+        check_output_path(user_path(path), [".html"])
+    run, step = _one_step(run, at, store)
+    work = Measuring(run, measures_for(Snapshots(run).start), Moments.of(f"log,{step}"))
+    counter, done = counter_display(progress), count(1)
+    with (
+        progress_display(progress, "Replaying") as observer,
+        replayer(Hardware(device=device), observer) as replay,
+    ):
+        replay.fetch({work.snapshots: [*work.needed_steps, step]})
+        run = with_measured(run, work.finish(lambda: counter(next(done), len(work.missing))))
+        net = work.snapshots.network(step)
+    if not all(np.isfinite(array).all() for array in net.weights.values()):
+        raise InputError(f"The run had diverged by step {step:,}. Give an earlier one with --at.")
+    found = explanation(run, net)
+    if path is not None:
+        write_atomically(user_path(path), explanation_page(run, net, found))
+    return found

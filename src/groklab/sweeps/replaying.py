@@ -1,0 +1,163 @@
+"""A finished run's networks: from stored snapshots, or from training it again up to them."""
+
+import logging
+import math
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from groklab.config.moments import Moments
+from groklab.config.schema import Config, MeasureConfig
+from groklab.engine.choosing import starting_network
+from groklab.errors import GroklabError, InputError
+from groklab.files import write_atomically
+from groklab.grids.resolving import to_config
+from groklab.networks.network import Network
+from groklab.runs.outcome import milestone_steps
+from groklab.runs.run import IMPORTED, SHORT_ID, Run, columns_of, home_of
+from groklab.runs.store import WritableStore, saved_labels
+from groklab.runs.weights import read_weights
+from groklab.sweeps.pools import Hardware
+from groklab.sweeps.progress import Observer
+from groklab.sweeps.runner import Runner
+
+KEPT_BYTES = 10**9  # of one request's snapshots. The rest are used and dropped
+RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-3, 1e-6  # within which a replay matches
+_COMPARED = ("train_loss", "test_loss", "weight_norm")
+
+log = logging.getLogger(__name__)
+
+
+def require_weights(run: Run) -> None:
+    name = f"Run {run.id[:SHORT_ID]}"
+    if run.engine == IMPORTED:
+        raise InputError(f"{name} was imported from a log, so it has no weights to look at.")
+    if run.status == "crashed":
+        raise InputError(f"{name} crashed, so it has no weights to look at. {run.error}")
+
+
+def steps_of(run: Run, moments: Moments) -> list[int]:
+    name, reached = f"Run {run.id[:SHORT_ID]}", milestone_steps(run)
+    if not moments.is_lenient and (last := max(moments.steps, default=0)) > run.steps:
+        raise InputError(f"{name} ended at step {run.steps:,}, before step {last:,}.")
+    if not moments.is_lenient and (missed := moments.milestones - reached.keys()):
+        raise InputError(f"{name} never reached t_{min(missed)}. It ended at step {run.steps:,}.")
+    own = (step for label, step in reached.items() if label in moments.milestones)
+    return sorted({*moments.steps_up_to(run.steps), *own})
+
+
+def departure(run: Run, replay: Run) -> int | None:
+    """The step after the last one up to which their traces agree, unless they always do."""
+    first, second = columns_of(run), columns_of(replay)
+    steps, *places = np.intersect1d(first["step"], second["step"], return_indices=True)
+    then, now = (
+        np.array([trace[key] for key in _COMPARED])[:, place]
+        for trace, place in zip((first, second), places, strict=True)
+    )
+    agrees = np.isclose(now, then, RELATIVE_ERROR, ABSOLUTE_ERROR, equal_nan=True).all(axis=0)
+    return None if agrees.all() else int(np.append(0, steps + 1)[agrees.argmin()])
+
+
+def _warn_of_departure(run: Run, step: int) -> None:
+    trained = f"{run.provenance.get('device')} with kernel {run.provenance.get('kernel')}"
+    log.warning(
+        "The replay of run %s does not match its stored trace from step %d, so later weights are "
+        "those of a similar run, and are not kept. Other hardware, libraries or plug-in code do "
+        "this. It was trained on %s.",
+        *(run.id[:SHORT_ID], step, trained),
+    )
+
+
+class Snapshots:
+    """The steps of one run whose weights are at hand, in its store or from a replay."""
+
+    def __init__(self, run: Run) -> None:
+        require_weights(run)
+        self.run, self.config = run, to_config(run.settings)
+        self.store = WritableStore(home_of(run))
+        self.departs_at: int | None = None  # where a replay left the stored trace
+        labels = saved_labels(self.store, run.id)
+        steps = milestone_steps(run.with_thresholds()) if labels else {}
+        steps |= {label: int(label) for label in labels if label.isdigit()}
+        self.paths = {steps[label]: path for label, path in labels.items() if label in steps}
+
+    @cached_property
+    def start(self) -> Network:
+        return starting_network(self.config)
+
+    def network(self, step: int) -> Network:
+        return replace(
+            self.start,
+            weights=read_weights(self.paths[step]),
+            step=step,
+            matches_trace=self.departs_at is None or step < self.departs_at,
+            _final=None if step == self.run.steps else lambda: self._final,
+        )
+
+    @cached_property
+    def _final(self) -> Network:
+        last = self.run.steps
+        if last in self.paths and self.paths[last].exists():
+            return self.network(last)
+        return network_of(self.run, last, Hardware(), lambda progress: None)
+
+    def replay_config(self, last: int) -> Config:
+        train = self.config.train.model_copy(update={"steps": max(1, last), "stop": "budget"})
+        return self.config.changed(train=train, measure=MeasureConfig())
+
+
+class Replayer:
+    """Keeps its workers, and counts what it stores, from one group of runs to the next."""
+
+    def __init__(self, runner: Runner, scratch: WritableStore, room: float) -> None:
+        self._runner, self._scratch, self._room = runner, scratch, room
+
+    def fetch(self, wanted: Mapping[Snapshots, Collection[int]]) -> None:
+        """Each then has those steps, until the next fetch."""
+        shutil.rmtree(self._scratch.path / "weights", ignore_errors=True)
+        missing = {of: steps for of in wanted if (steps := set(wanted[of]) - of.paths.keys())}
+        configs = {of: of.replay_config(max(steps)) for of, steps in missing.items()}
+        shared: dict[str, Config] = {}  # runs that differ in their budgets alone have one replay
+        for of, config in configs.items():
+            steps_so_far = shared.get(config.id, config).snapshots.steps
+            shared[config.id] = config.changed(snapshots=Moments(steps_so_far | missing[of]))
+        replays = {run.id: run for run in self._runner.train([*shared.values()], force=True)}
+        for of, config in configs.items():
+            self._take(of, replays[config.id], missing[of])
+
+    def _take(self, of: Snapshots, replay: Run, steps: Collection[int]) -> None:
+        made = saved_labels(self._scratch, replay.id)
+        if replay.status == "crashed" or not all(str(step) in made for step in steps):
+            cause = replay.error or f"It diverged at step {replay.steps:,}."
+            raise GroklabError(f"The replay of run {of.run.id[:SHORT_ID]} failed. {cause}")
+        of.departs_at = departure(of.run, replay)
+        if of.departs_at is not None:
+            _warn_of_departure(of.run, of.departs_at)
+        for step in steps:
+            of.paths[step] = path = made[str(step)]
+            self._room -= path.stat().st_size
+            if self._room >= 0 and (of.departs_at is None or step < of.departs_at):
+                with suppress(OSError):  # a store may be read-only, or full
+                    write_atomically(of.store.snapshot_path(of.run.id, step), path.read_bytes())
+
+
+@contextmanager
+def replayer(
+    hardware: Hardware, observer: Observer, *, keeps_all: bool = False
+) -> Iterator[Replayer]:
+    with TemporaryDirectory(prefix="groklab-") as folder:
+        scratch = WritableStore(folder)
+        with Runner(scratch, hardware, observer) as runner:
+            yield Replayer(runner, scratch, math.inf if keeps_all else KEPT_BYTES)
+
+
+def network_of(run: Run, step: int, hardware: Hardware, observer: Observer) -> Network:
+    snapshots = Snapshots(run)
+    with replayer(hardware, observer) as replay:
+        replay.fetch({snapshots: [step]})
+        return snapshots.network(step)
