@@ -11,6 +11,7 @@ import groklab
 from groklab.engine.choosing import network_at
 from groklab.engine.loop import advance
 from groklab.models.registry import MODELS
+from groklab.networks.network import forward_of
 from groklab.optimisers.registry import OPTIMISERS
 from groklab.runs.checkpoint import Checkpoint
 from tests.helpers import assert_close, config_of
@@ -66,6 +67,8 @@ def test_it_learns_resumes_exactly_and_gives_back_its_network(model, optimiser, 
     chances = jax.nn.log_softmax(logits)[np.arange(len(logits)), network.data.y_test]
     if model != "recurrent":  # its outputs depend on a counter, which is not among its weights
         assert_close(-chances.mean(), whole.trace["test_loss"][-1], 1e-5)
-    norm = np.sqrt(sum(np.square(network.weights[name]).sum() for name in network.trained))
+    norm = np.sqrt(
+        sum(np.square(network.weights[name]).sum() for name in forward_of(network).trained)
+    )
     assert_close(norm, whole.trace["weight_norm"][-1], 1e-5)
     assert advance(config.changed(seed=1)).trace != whole.trace

@@ -23,6 +23,7 @@ from groklab.models.x64 import enable_x64
 from groklab.tasks.build import build_table
 from groklab.tasks.dataset import Examples
 from tests import textbook
+from tests.compiling import quick_jit
 from tests.helpers import assert_close, config_of
 
 KERNELS = available_kernels()
@@ -68,7 +69,7 @@ def assert_matches_textbook(settings):
     kernels = KERNELS if model.folds else KERNELS[-1:] if model.kind == "transformer" else ()
     for kernel, dtype in [(None, "float32"), *itertools.product(kernels, TOLERANCE)]:
         objective = Objective.of(config, kernel)
-        (score, found), evaluated = jax.jit(
+        (score, found), evaluated = quick_jit(
             lambda *inputs, o=objective: (o.score_and_gradient(*inputs), o.score(*inputs))
         )(cast(weights, dtype), rows_of(Examples(table.operands, table.labels).take(chosen), dtype))
         for result in (score, evaluated):
@@ -150,7 +151,7 @@ def test_kernel_matches_its_reference_at_any_size(kernel, sizes, activation, los
         right = labels[:, None] == np.arange(classes)
         return LOSSES[loss](fold_outputs(fold, index, activation), right) @ shares
 
-    value, gradients = jax.jit(jax.value_and_grad(reference))(fold)
+    value, gradients = quick_jit(jax.value_and_grad(reference))(fold)
     score, *found = call_kernel(
         kernel, fold, (index, labels, shares), activation=activation, loss=loss, differentiate=True
     )
@@ -165,7 +166,7 @@ def test_a_nan_weight_reaches_the_loss(kernel, activation, loss):
         {"model.activation": activation, "train.loss": loss}
     )
     weights["hidden0.weight"][:, 82] = np.nan
-    score = jax.jit(Objective.of(config, kernel).score)(
+    score = quick_jit(Objective.of(config, kernel).score)(
         weights, rows_of(Examples(table.operands, table.labels).take(chosen), "float32")
     )
     assert np.isnan(score.loss)
@@ -182,7 +183,7 @@ def logit_gradient(kernel, loss, logits, label):
     """The loss and its gradient on one row of float32 logits."""
     if kernel is None:
         right = np.arange(len(logits))[None] == label
-        return jax.jit(jax.value_and_grad(lambda z: LOSSES[loss](z[None], right)[0]))(logits)
+        return quick_jit(jax.value_and_grad(lambda z: LOSSES[loss](z[None], right)[0]))(logits)
     shapes = (1, 1), (1,), (1, len(logits)), (0, 0), (0,), (0, 0)
     fold = Fold(*(np.zeros(shape, "float32") for shape in shapes))._replace(out_bias=logits)
     examples = np.zeros((1, 1), "int32"), np.array([label], "int32"), np.ones(1, "float32")

@@ -15,6 +15,7 @@ from groklab.errors import InputError
 from groklab.models.fold import Fold, fold_outputs
 from groklab.models.layers import ACTIVATIONS
 from groklab.models.x64 import enable_x64
+from tests.compiling import quick_jit
 from tests.helpers import assert_close, config_of
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11}
@@ -45,7 +46,7 @@ def assert_every_build_matches(expected, compute, arrays):
     """compute(kernel's name, *arrays) must also give the same bits on one thread and on three."""
     for kernel in available_kernels():
         for dtype, tolerance in TOLERANCE.items():
-            run, found = jax.jit(partial(compute, kernel)), []
+            run, found = quick_jit(partial(compute, kernel)), []
             for threads in (3, 1):
                 library(kernel).groklab_set_threads(threads)
                 found.append(jax.device_get(run(*(array.astype(dtype) for array in arrays))))
@@ -121,7 +122,7 @@ def test_a_fold_with_its_loss(loss):
         score, *gradients = call_kernel(kernel, Fold(*given), examples, **options)
         return [score[0], *gradients]
 
-    value, gradients = jax.value_and_grad(reference)(Fold(*arrays))
+    value, gradients = quick_jit(jax.value_and_grad(reference))(Fold(*arrays))
     assert_every_build_matches([value, *gradients], compute, arrays)
 
 

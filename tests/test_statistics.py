@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,9 @@ def quantity(run, name):
 
 
 def runs_with(**columns):
-    return [row.get for row in pd.DataFrame(columns).to_dict("records")]
+    """One that lacks a number diverged, so it gives no bound either."""
+    rows = pd.DataFrame(columns).to_dict("records")
+    return [Quantities({}, SimpleNamespace(status="diverged", **row)) for row in rows]
 
 
 @given(st.integers(0, 1000), st.integers(4, 40), st.sampled_from(["regression", "loglog_slope"]))

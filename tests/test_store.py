@@ -75,7 +75,7 @@ def test_filters(store, filters, count):
 @pytest.mark.parametrize(
     "arguments",
     ["runs sead=1", "runs status=done", "runs task.name=modad", "runs optimizer.lr=abc",
-     "runs collapsed=no", "runs t_gen>100", "runs show", "runs show zz", "runs --out a.xls",
+     "runs collapsed=no", "runs t_gen>soon", "runs show", "runs show zz", "runs --out a.xls",
      "runs --gen-threshold 95", "plot seed=9", "plot --out a.gif"],
 )  # fmt: skip
 def test_bad_requests(store, arguments):

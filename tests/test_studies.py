@@ -119,12 +119,8 @@ def test_censored_and_untrained_runs_are_counted():
     fill(study, lambda c: make_trace([0, 9], test_acc=0) if c.seed else norm_account(c))
     assert study.verify().ok
     (after,) = study.report()["hypotheses"]
-    assert (after["verdict"], after["n"], after["n_undefined"], after["n_censored"]) == (
-        "undecided",
-        6,
-        3,
-        3,
-    )
+    assert (after["n"], after["n_undefined"], after["n_censored"]) == (6, 0, 3)
+    assert [run["side"] for run in after["runs"] if run["y"] == 9] == [1] * 3
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import erf
 
+from tests.compiling import quick_jit
+
 
 def activate(name, x):
     if name == "relu":
@@ -77,5 +79,5 @@ def score_and_gradient(model, loss, weights, operands, labels):
         losses = jax.vmap(lambda z, label: loss_of(loss, z, label))(logits, labels)
         return losses.mean(), (logits.argmax(1) == labels).sum()
 
-    (value, right), gradient = jax.jit(jax.value_and_grad(mean_loss, has_aux=True))(weights)
+    (value, right), gradient = quick_jit(jax.value_and_grad(mean_loss, has_aux=True))(weights)
     return value, right, gradient

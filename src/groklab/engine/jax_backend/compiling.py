@@ -43,8 +43,11 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
 
 @cache
 def _compiler_options() -> dict[str, Any]:
+    return known_options(_FAST if jax.version.__version_info__ >= (0, 8, 3) else _WITHOUT_LIBRARIES)
+
+
+def known_options(wanted: dict[str, Any]) -> dict[str, Any]:
     """Those that this XLA knows."""
-    wanted = _FAST if jax.version.__version_info__ >= (0, 8, 3) else _WITHOUT_LIBRARIES
     known = {}
     for name, value in wanted.items():
         with suppress(jax.errors.JaxRuntimeError):
