@@ -16,8 +16,8 @@ from groklab.networks import measures
 from groklab.networks.registry import MEASURES
 from groklab.runs.run import columns_of
 from groklab.runs.store import writable
+from groklab.studies.hypotheses.measurement import values_of
 from groklab.studies.hypotheses.quantities import Quantities
-from groklab.studies.hypotheses.statistics import values_of
 from groklab.sweeps import replaying
 from groklab.sweeps.pools import LocalPool
 from tests.helpers import ROOT, assert_close, cli, config_of, grokking_trace, make_run

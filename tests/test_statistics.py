@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from groklab.errors import InputError
 from groklab.studies.hypotheses.formulas import compile_formula
+from groklab.studies.hypotheses.line_fit import LineFit
 from groklab.studies.hypotheses.quantities import Quantities
 from groklab.studies.hypotheses.rules import Rule
-from groklab.studies.hypotheses.statistics import Count, LineFit, Ratio, Summary
+from groklab.studies.hypotheses.statistics import Count, Ratio, Summary
 from groklab.studies.hypotheses.verdicts import judge
 from groklab.studies.protocol.folder import bundled
 from tests.helpers import config_of, make_run, make_trace

@@ -12,7 +12,8 @@ import numpy as np
 from groklab.report.figures import COLOURS, literal, new_figure, plain_log_ticks, tidy
 from groklab.report.outcomes import draw_points
 from groklab.studies.documents import Document
-from groklab.studies.hypotheses.statistics import LineFit, Ratio
+from groklab.studies.hypotheses.line_fit import LineFit
+from groklab.studies.hypotheses.statistics import Ratio
 from groklab.studies.protocol.schema import Hypothesis
 
 if TYPE_CHECKING:

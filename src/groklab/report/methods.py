@@ -9,7 +9,7 @@ from groklab.report.blocks import Block, Bullets, Heading, Paragraph
 from groklab.runs.cells import sort_key
 from groklab.runs.tables import text_of
 from groklab.studies.documents import Document
-from groklab.studies.hypotheses.statistics import LineFit
+from groklab.studies.hypotheses.line_fit import LineFit
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 
 MAX_LISTED = 8

@@ -24,8 +24,9 @@ from groklab.runs.cells import cell_settings, sort_key, varying_keys
 from groklab.runs.run import Run, setting_of
 from groklab.runs.tables import settings_text, text_of
 from groklab.studies.hypotheses.formulas import names_in
+from groklab.studies.hypotheses.line_fit import bounded_values
+from groklab.studies.hypotheses.measurement import values_of
 from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
-from groklab.studies.hypotheses.statistics import bounded_values, values_of
 from groklab.sweeps.searching import Boundary
 from groklab.tasks.dataset import Array
 

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from groklab.config.settings_file import read_settings_file
 from groklab.files import write_atomically
@@ -25,24 +23,20 @@ from groklab.report.blocks import (
     to_markdown,
 )
 from groklab.report.curves import MAX_PLOTTED_RUNS, curves_figure
-from groklab.report.figures import save_figure
+from groklab.report.figure_files import curve_data, fit_data, with_files
 from groklab.report.fits import can_draw, fits_figure
 from groklab.report.held_out import held_out_blocks
 from groklab.report.methods import methods_blocks
 from groklab.report.text import check_table, ratio_text
-from groklab.runs.export import export_table
-from groklab.runs.run import SHORT_ID, Run, traces_of
+from groklab.runs.run import SHORT_ID, Run
 from groklab.runs.tables import MISSING, TextTable, cell_table, quantity_text
 from groklab.studies.documents import Document, write_document
 from groklab.studies.hypotheses.statistics import columns_read_by
 from groklab.studies.locks.chain import freeze_lock
 from groklab.studies.protocol.folder import Folder
-from groklab.studies.protocol.schema import Hypothesis, Protocol
+from groklab.studies.protocol.schema import Protocol
 from groklab.studies.report_seals import sealed_page
 from groklab.studies.results import group_runs
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_NAMED_RUNS = 12
 MAX_LISTED_CELLS = 80
@@ -116,22 +110,6 @@ def _beside_published(runs: Sequence[Run], cells: Sequence[Document]) -> TextTab
     return TextTable(header, with_theirs, f"{note} Published figures are in brackets.")
 
 
-def _curve_data(runs: Sequence[Run]) -> pd.DataFrame:
-    import pandas as pd
-
-    def table(run: Run) -> pd.DataFrame:
-        traces = {id(trace): pd.DataFrame(trace) for trace in traces_of(run).values()}
-        return pd.concat(traces.values()).groupby("step").last()
-
-    return pd.concat({run.id[:SHORT_ID]: table(run) for run in runs}, names=["id"]).reset_index()
-
-
-def _fit_data(panels: Sequence[tuple[Hypothesis, Document]]) -> pd.DataFrame:
-    import pandas as pd
-
-    return pd.DataFrame({"hypothesis": r["name"], **run} for _, r in panels for run in r["runs"])
-
-
 def _part(
     protocol: Protocol, results: Document, runs: Mapping[str, Run], key: str
 ) -> Iterator[Block]:
@@ -155,13 +133,13 @@ def _part(
             yield Picture(
                 partial(curves_figure, members, also=list(read)),
                 caption,
-                partial(_curve_data, members),
+                partial(curve_data, members),
             )
     by_name = {hypothesis.name: hypothesis for hypothesis in protocol.hypotheses}
     panels = [(by_name[r["name"]], r) for r in results[key] if can_draw(by_name[r["name"]], r)]
     if panels:
         caption = "The fits, with a point per defined run. A triangle is a censored run's bound."
-        yield Picture(partial(fits_figure, panels), caption, partial(_fit_data, panels))
+        yield Picture(partial(fits_figure, panels), caption, partial(fit_data, panels))
 
 
 def _record(protocol: Protocol, results: Document) -> Iterator[Block]:
@@ -215,23 +193,10 @@ def _blocks(folder: Folder, results: Document, runs: Mapping[str, Run]) -> Itera
     yield from _record(protocol, results)
 
 
-def _with_files(picture: Picture, report: Path, name: str) -> Picture:
-    """Writes it as a PDF, with its data, and links to both."""
-    figure, links = picture.draw(), {"PDF": f"figures/{name}.pdf", "data": "results.json"}
-    save_figure(figure, report / links["PDF"])
-    figure.set_layout_engine("none")  # laying it out is most of the time that a figure takes
-    if picture.data:
-        links["data"] = f"figures/{name}.csv"
-        export_table(picture.data, report / links["data"])
-    return picture._replace(draw=lambda: figure, links=links)
-
-
 def write_report(folder: Folder, results: Document, runs: Mapping[str, Run]) -> None:
     title, report, numbers = results["title"], folder.html_path.parent, count(1)
     blocks = [
-        _with_files(block, report, f"figure{next(numbers)}")
-        if isinstance(block, Picture)
-        else block
+        with_files(block, report, f"figure{next(numbers)}") if isinstance(block, Picture) else block
         for block in _blocks(folder, results, runs)
     ]
     write_atomically(folder.html_path, sealed_page(to_html(title, blocks) + "\n"))

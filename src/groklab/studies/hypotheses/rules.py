@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from groklab.errors import unknown
-from groklab.studies.hypotheses.statistics import Measurement, TomlTable
+from groklab.studies.hypotheses.measurement import Measurement, TomlTable
 
 Verdict = Literal["holds", "fails", "undecided"]
 

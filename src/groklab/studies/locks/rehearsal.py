@@ -12,8 +12,10 @@ from groklab.config.randomness import Stream, random_state
 from groklab.errors import InputError, unknown
 from groklab.parsing.expressions import QUOTE
 from groklab.studies.held_out.sampling import sample_settings
+from groklab.studies.hypotheses.line_fit import LineFit
+from groklab.studies.hypotheses.measurement import values_of
 from groklab.studies.hypotheses.quantities import MEASURED, Quantities
-from groklab.studies.hypotheses.statistics import Custom, LineFit, columns_read_by, values_of
+from groklab.studies.hypotheses.statistics import Custom, columns_read_by
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 from groklab.tasks.generator import PRIMES, Generated

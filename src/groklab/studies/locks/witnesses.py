@@ -14,8 +14,9 @@ from groklab.errors import InputError
 from groklab.plugins.constants import constants_of, edit_to, steady_constants
 from groklab.plugins.witness import Witness, difference, recorded
 from groklab.studies.documents import Document
+from groklab.studies.hypotheses.measurement import values_of
 from groklab.studies.hypotheses.quantities import Quantities
-from groklab.studies.hypotheses.statistics import Custom, values_of
+from groklab.studies.hypotheses.statistics import Custom
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 from groklab.sweeps.pools import Hardware, local_pool

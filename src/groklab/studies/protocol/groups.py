@@ -18,7 +18,7 @@ from groklab.files import digest
 from groklab.grids.grid import expand
 from groklab.grids.imported import Planned, RecordedConfig, imported_axes, imported_grid
 from groklab.runs.cells import AVERAGED
-from groklab.studies.hypotheses.statistics import TomlTable
+from groklab.studies.hypotheses.measurement import TomlTable
 from groklab.studies.protocol.prose import Prose
 from groklab.tasks.build import is_dataset
 

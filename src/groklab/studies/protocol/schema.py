@@ -15,8 +15,9 @@ from groklab.errors import InputError, unknown
 from groklab.files import require_format
 from groklab.grids.imported import Planned
 from groklab.studies.hypotheses.formulas import compile_formula
+from groklab.studies.hypotheses.measurement import TomlTable
 from groklab.studies.hypotheses.rules import Rule
-from groklab.studies.hypotheses.statistics import OfTheory, Statistic, TomlTable
+from groklab.studies.hypotheses.statistics import OfTheory, Statistic
 from groklab.studies.protocol.groups import Group
 from groklab.studies.protocol.prose import Prose, Required
 
