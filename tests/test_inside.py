@@ -159,7 +159,7 @@ def test_a_measure_is_cached_until_its_code_or_a_helper_changes(seen):
         (["measure", "sharpness", "--at", "gen"], "never reached t_gen"),
         (["measure", "sharpness", "--at", "soon"], "not a moment"),
         (["measure", "sharpness", "seed=4"], "No matching runs"),
-        (["measure", "late"], "The measure late, at step 12: ZeroDivisionError"),
+        (["measure", "late"], "at step 12: ZeroDivisionError"),
         (["measure", "vector"], "array of shape (8, 8)"),
         (["plot", "--y", "nothing"], "Unknown measure"),
         (["train", *SPECS, "--measure", "nothing"], "Unknown measure"),
@@ -188,6 +188,7 @@ def test_explain_writes_a_page_and_is_plain_about_a_run_that_did_not_generalise(
     found = cli("explain", seen.id[:8], "--json", "--out", "page.html").json
     assert found["test_acc"] == pytest.approx(seen.trace["test_acc"].iloc[-1])
     assert "did not generalise" in found["notes"][0]
+    assert {row["of"] for row in found["ablations"]} == {"none", "embedding"}
     assert Path("page.html").read_text().count("<img") == 3
 
 

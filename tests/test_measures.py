@@ -156,3 +156,9 @@ def test_the_phases_by_hand():
     for measured, edges in (({}, [10, 60, 100]), ({"excluded_loss": excluded}, [25, 60, 100])):
         assert [phase["end"] for phase in circuit.phases(with_measured(run, measured))] == edges
     assert circuit.phases(make_run(config_of(), grokking_trace(t_mem=50))) == []
+
+
+def test_a_run_on_squared_error_is_measured_by_it():
+    net = starting_network(config_of(f"task.p={P}", "model.width=4", "train.loss=mse"))
+    silent = net.with_weights({"readout.weight": np.zeros((4, P))})
+    assert measures.restricted_loss(silent) == pytest.approx(silent.evaluate()["train_loss"])

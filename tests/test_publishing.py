@@ -148,7 +148,7 @@ def test_other_keys_form_series_and_text_forms_categories():
     runs = store_runs(**{"optimizer.name": ["adamw", "muon"]})
     labels = [text.get_text() for text in groklab.plot(runs, x=DECAY).legends[0].texts]
     assert ["adamw" in labels[0], "muon" in labels[1], "slope" in labels[1]] == [True] * 3
-    axes = groklab.plot(runs.where(f"{DECAY}=1"), x="optimizer.name", y="t_gen / t_mem").axes[0]
+    axes = groklab.plot(runs.where(f"{DECAY}=1"), x="optimizer.name", y="t_gen/t_mem").axes[0]
     assert [label.get_text() for label in axes.get_xticklabels()] == ["adamw", "muon"]
     assert "optimizer.lr" in cli("plot", "--x", "lr").err
 
@@ -221,3 +221,9 @@ def test_a_correlation_over_few_uncensored_runs_decides_nothing():
     study = write_study('title = "T"\nquestion = "Q"' + SLOPES.replace("rule.max = -0.5", rule))
     study.lock()
     assert fill(study, trace_of).report()["hypotheses"][0]["verdict"] == "undecided"
+
+
+def test_a_share_is_drawn_as_means_on_linear_axes(runs):
+    axes = groklab.plot(runs, x=DECAY, y="generalised").axes[0]
+    shares = [len(runs.where(f"{DECAY}={decay}", "t_gen>0")) / 4 for decay in DECAYS]
+    assert (axes.get_yscale(), list(axes.lines[-1].get_ydata())) == ("linear", shares)

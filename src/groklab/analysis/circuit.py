@@ -9,18 +9,19 @@ import numpy as np
 from groklab.networks.basis import Basis
 from groklab.networks.fourier import (
     LogitWaves,
-    cross_entropy,
     embedding_of,
+    loss_of,
     power_of,
     with_embeddings_at,
 )
 from groklab.networks.network import Network, forward_of
 from groklab.runs.outcome import is_comprehension
-from groklab.runs.run import Run, traces_of
+from groklab.runs.run import Run, columns_of, traces_of
 from groklab.runs.trace import logged
 from groklab.tasks.dataset import Array, Examples
 
 PURE_SHARE = 0.85  # of a neuron's variance at one frequency, as in Nanda et al.
+MIN_ACCURACY = 0.9  # for the logits to be ablated
 MAX_NEURON_VALUES = 100_000_000
 
 Figures = dict[str, Any]
@@ -38,10 +39,10 @@ def embedding_shares(net: Network, basis: Basis) -> Array:
     return power / (power.sum() or 1)  # type: ignore[no-any-return]
 
 
-def _scored(rows: Examples) -> Figures:
+def _scored(net: Network, rows: Examples) -> Figures:
     right = np.take_along_axis(rows.inputs, rows.targets[:, None], axis=1)
     accuracy = float(((rows.inputs >= right).sum(axis=1) == 1).mean())
-    return {"test_acc": accuracy, "test_loss": cross_entropy(*rows)}
+    return {"test_acc": accuracy, "test_loss": loss_of(net, rows)}
 
 
 def ablations(net: Network, basis: Basis, waves: LogitWaves) -> list[Figures]:
@@ -53,10 +54,12 @@ def ablations(net: Network, basis: Basis, waves: LogitWaves) -> list[Figures]:
         own = embedding_frequencies(basis, keys)
         for kept, frequencies in {"key": own, "other": set(range(basis.order)) - set(own)}.items():
             logits["embedding", kept] = with_embeddings_at(net, frequencies).logits(test.inputs)
-    logits["logits", "key"] = waves.restricted(keys).inputs[basis.sums(test.inputs)]
-    logits["logits", "other"] = waves.excluded(keys, test).inputs
+    # The waves average over rows with the same answer, which would turn a faint signal into 100%.
+    if _scored(net, Examples(logits["none", "all"], test.targets))["test_acc"] >= MIN_ACCURACY:
+        logits["logits", "key"] = waves.restricted(keys).inputs[basis.sums(test.inputs)]
+        logits["logits", "other"] = waves.excluded(keys, test).inputs
     return [
-        {"of": part, "keeps": kept} | _scored(Examples(found.astype(float), test.targets))
+        {"of": part, "keeps": kept} | _scored(net, Examples(found.astype(float), test.targets))
         for (part, kept), found in logits.items()
     ]
 
@@ -95,18 +98,16 @@ def neurons(net: Network, basis: Basis) -> Figures | None:
 def phases(run: Run) -> list[Figures]:
     """Nanda et al.'s three, for a run that memorised well before it generalised.
 
-    Memorising ends at the lowest excluded loss, or without one at t_mem. The clean-up starts
-    when the test loss has fallen to half of its later peak.
+    Memorising ends at the lowest excluded loss, or without one at t_mem. The clean-up starts when
+    the test loss has halved from its peak, or half of the test rows' errors are gone.
     """
     if run.t_mem is None or run.t_gen is None or is_comprehension(run.t_mem, run.t_gen):
         return []
     traces, formation = traces_of(run), run.t_mem
-    steps, losses = logged(traces["test_loss"], "test_loss")
-    steps, losses = (
-        column[(steps >= run.t_mem) & (steps <= run.t_gen)] for column in (steps, losses)
-    )
-    halved = steps[(steps > steps[losses.argmax()]) & (losses <= losses.max() / 2)]
-    cleanup = int(halved[0]) if len(halved) else run.t_gen
+    log = np.array([columns_of(run)[key] for key in ("step", "test_loss", "test_acc")])
+    steps, losses, accuracies = log[:, (log[0] >= run.t_mem) & (log[0] <= run.t_gen)]
+    has_halved = (steps > steps[losses.argmax()]) & (losses <= losses.max() / 2)
+    cleanup = int(min(steps[has_halved | (2 * accuracies >= 1 + accuracies[0])], default=run.t_gen))
     if "excluded_loss" in traces:
         steps, losses = logged(traces["excluded_loss"], "excluded_loss")
         formation = max(formation, int(steps[losses[steps <= cleanup].argmin()]))

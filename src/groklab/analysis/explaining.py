@@ -59,10 +59,12 @@ def _notes(run: Run, net: Network, found: Figures) -> Iterator[str]:
         )
     if len(found["key_frequencies"]) > DENSE_SHARE * len(found["logit_shares"]):
         yield "Most frequencies are key ones: the circuit is not sparse, and ablations say little."
+    if not any(row["of"] == "logits" for row in found["ablations"]):
+        yield "The logits are not ablated, since that says little below 90% test accuracy."
     if not found["embedding_shares"]:
-        yield "No weight is known to be a table of tokens, so only the logits are ablated."
+        yield "No embedding was found. Make it an nn.Embedding, or put emb in its name."
     if not found["neurons"]:
-        yield "Neurons are left out: no layer is known to hold them, or it is too large."
+        yield "Neurons are left out. They need a module such as nn.ReLU, and 10⁸ values at most."
 
 
 def explanation(run: Run, net: Network) -> Figures:

@@ -16,7 +16,7 @@ from groklab.analysis.pairing import Member, compare_pairs, holm, pair_up
 from groklab.analysis.transformer_lens import for_lens
 from groklab.api.inside import with_columns
 from groklab.engine.choosing import network_at
-from groklab.errors import InputError
+from groklab.errors import InputError, unknown
 from groklab.files import check_output_path, user_path
 from groklab.grids.resolving import to_config
 from groklab.networks.registry import MEASURES, measure_behind
@@ -50,10 +50,11 @@ def _finished(runs: Run | Iterable[Run]) -> list[Run]:
     return [run for run in chosen if run.status != "crashed"]
 
 
-def _as_formula(text: str) -> str:
-    """The bare name of a column stands for its last value."""
-    is_name = re.fullmatch(r"[\w./-]+", text) and text.lower() not in QUANTITIES
-    return f"last({text!r})" if is_name else text
+def _as_formula(text: str, runs: Sequence[Run]) -> str:
+    """The bare name of a measure or a logged column stands for its last value."""
+    is_measure = re.fullmatch(r"[\w.]+", text) and measure_behind(text) in MEASURES
+    is_logged = text not in QUANTITIES and text.lower() in map(str.lower, traces_of(runs[0]))
+    return f"last({text!r})" if is_measure or is_logged else text
 
 
 def _outcome_figure(runs: list[Run], x: str, y: Sequence[str], inches: float) -> Figure:
@@ -61,11 +62,13 @@ def _outcome_figure(runs: list[Run], x: str, y: Sequence[str], inches: float) ->
         raise InputError("A figure against x shows one y.")
     if len({run.time_unit for run in runs}) > 1:
         raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
-    is_column = measure_behind(x) in MEASURES or x in traces_of(runs[0])
-    formulas = _as_formula(x) if is_column else x, _as_formula(y[0] if y else "t_gen")
+    formulas = _as_formula(x, runs), _as_formula(y[0] if y else "t_gen", runs)
     if columns := sorted({c for formula in formulas for c in columns_in(formula, QUANTITIES)}):
         reads_curves = any(re.search(r"(?i)\b(at|\w+est|first_\w+)\s*\(", f) for f in formulas)
         runs = with_columns(runs, columns, "log" if reads_curves else "end")
+        known = {column.lower() for run in runs for column in traces_of(run)}
+        if missing := [column for column in columns if column.lower() not in known]:
+            raise unknown("column", missing[0], sorted(known))
     return outcome_figure(runs, *formulas, inches)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -16,10 +17,11 @@ from groklab.config.moments import Moments, When
 from groklab.engine.backend import Device
 from groklab.errors import InputError
 from groklab.files import check_output_path, user_path, write_atomically
-from groklab.networks.network import Network
+from groklab.networks.network import Network, flat_names
 from groklab.networks.registry import MEASURES, measure_behind, unknown_measure
 from groklab.report.explanation import explanation_page
 from groklab.report.progress import counter_display, progress_display
+from groklab.runs.outcome import milestone_steps
 from groklab.runs.run import IMPORTED, Run, columns_of, traces_of, with_measured
 from groklab.runs.store import DEFAULT_STORE, Store, as_store
 from groklab.runs.trace import Trace, logged
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 StoreLike = Store | str | Path
+
+log = logging.getLogger(__name__)
 
 
 def runs_of(runs: Run | str | Iterable[Run | str], store: StoreLike = DEFAULT_STORE) -> list[Run]:
@@ -105,6 +109,16 @@ def _measured_traces(
     return found
 
 
+def _reaching(moments: Moments, runs: list[Run]) -> list[Run]:
+    """Those that reached the milestones. If none did, all, and the first then says so."""
+    kept = [run for run in runs if moments.milestones <= milestone_steps(run).keys()]
+    if 0 < len(kept) < len(runs):
+        log.warning(
+            "%d of %d runs lack a milestone, and are left out.", len(runs) - len(kept), len(runs)
+        )
+    return kept or runs
+
+
 def measure(
     runs: Run | str | Iterable[Run | str],
     *names: str,
@@ -124,10 +138,12 @@ def measure(
     import pandas as pd
 
     chosen = [run for run in runs_of(runs, store) if run.status != "crashed"]
-    names = tuple(n for name in names for n in ([name] if isinstance(name, str) else name))
-    if not (chosen and names and all(isinstance(name, str) for name in names)):
+    wanted, moments = flat_names(names), Moments.of(at)
+    if not (chosen and wanted):
         raise InputError(f"Give finished runs, and a measure's name: {', '.join(MEASURES)}.")
-    found = _measured_traces(chosen, names, Moments.of(at), Hardware(jobs, device), progress)
+    if not moments.is_lenient:
+        chosen = _reaching(moments, chosen)
+    found = _measured_traces(chosen, wanted, moments, Hardware(jobs, device), progress)
     tables = {
         id: pd.concat(
             [pd.DataFrame(t).groupby("step").last() for t in traces.values()], axis=1, sort=True
@@ -161,6 +177,8 @@ def explain(
     if path is not None:
         check_output_path(user_path(path), [".html"])
     run, step = _one_step(run, at, store)
+    if run.status == "diverged" and step == run.steps:
+        raise InputError(f"The run diverged at step {step:,}. Give an earlier one with --at.")
     work = Measuring(run, measures_for(Snapshots(run).start), Moments.of(f"log,{step}"))
     counter, done = counter_display(progress), count(1)
     with (
@@ -170,9 +188,8 @@ def explain(
         replay.fetch({work.snapshots: [*work.needed_steps, step]})
         run = with_measured(run, work.finish(lambda: counter(next(done), len(work.missing))))
         net = work.snapshots.network(step)
-    if not all(np.isfinite(array).all() for array in net.weights.values()):
-        raise InputError(f"The run had diverged by step {step:,}. Give an earlier one with --at.")
-    found = explanation(run, net)
+    with np.errstate(all="ignore"):  # weights may be huge
+        found = explanation(run, net)
     if path is not None:
         write_atomically(user_path(path), explanation_page(run, net, found))
     return found

@@ -18,6 +18,7 @@ from groklab.report.explanation import summary
 from groklab.report.figures import COLUMN, FIGURE_SUFFIXES, lettering, save_figure, width_for
 from groklab.report.outcomes import ON_SCREEN, boundary_figure
 from groklab.report.text import boundary_text
+from groklab.runs.cells import cell_settings, sort_key, varying_keys
 from groklab.runs.export import TABLE_SUFFIXES, as_text_table, export_table
 from groklab.runs.store import DEFAULT_STORE
 from groklab.runs.tables import TextTable
@@ -58,15 +59,22 @@ def measure(
         check_output_path(out, TABLE_SUFFIXES)
     if not (runs := select_runs(store, words or [])):
         raise InputError(f"No {'matching ' if words else ''}runs in {store}. Train some first.")
-    table = api.measure(runs, *map(str.strip, names.split(",")), at=at, jobs=jobs, device=device)
+    keys = [*varying_keys(runs), "seed"]
+    ordered = sorted(runs, key=lambda run: sort_key(map(cell_settings(run).get, keys)))
+    table = api.measure(ordered, *map(str.strip, names.split(",")), at=at, jobs=jobs, device=device)
+    described = table.copy()
+    for place, key in enumerate(keys, 1):
+        described.insert(
+            place, key, table["id"].map({r.id: cell_settings(r).get(key) for r in runs})
+        )
     if out:
-        export_table(lambda: table, out)
+        export_table(lambda: described, out)
         tell(f"Wrote {out}, from {len(runs):,} run(s).")
     if as_json:
         print_json(table.to_dict("records"))
     elif not out:
         is_long = len(table) > MAX_PRINTED_ROWS
-        shown = as_text_table(table.groupby("id").tail(1) if is_long else table)
+        shown = as_text_table(described.groupby("id").tail(1) if is_long else described)
         print_table(shown._replace(note="Each run's last step. --out FILE gives all." * is_long))
     return None
 

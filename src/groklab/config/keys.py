@@ -92,7 +92,9 @@ class NestedSettings(dict[str, Any]):
     """A nested config that also answers to flat keys, such as "optimizer.lr"."""
 
     def __missing__(self, key: str) -> Any:
-        return (OPTIONS | flatten(self))[key]
+        if key not in (flat := OPTIONS | flatten(self)):
+            raise KeyError(str(unknown("key", key, flat)))
+        return flat[key]
 
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or key in flatten(self)

@@ -27,6 +27,13 @@ def cross_entropy(logits: Array, labels: Array) -> float:
     return float((peak + np.log1p(np.expm1(-peak) + others)).mean())
 
 
+def loss_of(net: Network, scored: Examples) -> float:
+    """Of logits with their labels: the squared error if the run is trained on that."""
+    if forward_of(net).config.train.loss != "mse":
+        return cross_entropy(*scored)
+    return float(np.square(scored.inputs - np.eye(scored.inputs.shape[1])[scored.targets]).mean())
+
+
 def only(frequencies: Collection[int], values: Array) -> Array:
     """The part of each column that lies at these frequencies."""
     spectrum = np.fft.rfft(values, axis=0)

@@ -6,10 +6,11 @@ from functools import lru_cache
 import numpy as np
 
 from groklab.config.randomness import Stream, random_state
+from groklab.errors import InputError
 from groklab.networks.fourier import (
     LogitWaves,
-    cross_entropy,
     embedding_of,
+    loss_of,
     power_of,
     required_basis,
 )
@@ -27,13 +28,13 @@ def _key_frequencies(final: Network) -> list[int]:
 
 def restricted_loss(net: Network) -> float:
     """The loss on all rows, of logits cut down to the final network's key frequencies."""
-    return cross_entropy(*LogitWaves(net).restricted(_key_frequencies(net.final)))
+    return loss_of(net, LogitWaves(net).restricted(_key_frequencies(net.final)))
 
 
 def excluded_loss(net: Network) -> float:
     """The loss on the training rows, of logits without those frequencies."""
     rows = forward_of(net).data.train
-    return cross_entropy(*LogitWaves(net).excluded(_key_frequencies(net.final), rows))
+    return loss_of(net, LogitWaves(net).excluded(_key_frequencies(net.final), rows))
 
 
 def fourier_sparsity(net: Network) -> float:
@@ -63,7 +64,8 @@ def effective_rank(net: Network) -> dict[str, float]:
     """For each matrix, the exponential of the entropy of its singular values' shares."""
 
     def rank(array: Array) -> float:
-        matrix = np.where(np.isfinite(array).all(), array, 0).reshape(len(array), -1).astype(float)
+        rows = max(np.cumprod(array.shape), key=lambda rows: min(rows, array.size // rows))
+        matrix = np.where(np.isfinite(array).all(), array, 0).reshape(rows, -1).astype(float)
         return math.exp(_entropy(np.linalg.svd(matrix, compute_uv=False)))
 
     trained = forward_of(net).trained
@@ -86,6 +88,8 @@ def entropy_of(activations: Array) -> float:
 def spectral_entropy(net: Network) -> float:
     """The entropy of the covariance spectrum of what the last matrix reads, from 0 to 1."""
     probe = net.data.x_train[:: math.ceil(len(net.data.x_train) / PROBE_ROWS)]
+    if "features" not in net.activations(probe[:3]):
+        raise InputError("It reads what enters the last nn.Linear, and this model has none")
     features = net.activations(probe, "features")["features"]
     return entropy_of(features.reshape(-1, features.shape[-1]))
 

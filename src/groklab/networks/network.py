@@ -1,6 +1,6 @@
 """A model with the weights of one step, in NumPy's terms whichever backend trains it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -69,12 +69,12 @@ class Network:
         """The outputs for rows of inputs."""
         return np.concatenate([self._forward.logits(self.weights, b) for b in self._blocks(x)])
 
-    def activations(self, x: ArrayLike, *names: str) -> Arrays:
+    def activations(self, x: ArrayLike, *names: str | Iterable[str]) -> Arrays:
         """What the model computes on the way, by name: all of it, or the names given."""
         kept: dict[str, list[Array]] = {}
         for block in self._blocks(x):
             found = self._forward.activations(self.weights, block)
-            for name in names or found:
+            for name in flat_names(names) or found:
                 if name not in found:
                     raise unknown("activation", name, found)
                 kept.setdefault(name, []).append(found[name])
@@ -115,6 +115,14 @@ class Network:
     def __repr__(self) -> str:
         size = sum(self.weights[name].size for name in self._forward.trained)
         return f"<Network {self._forward.config.model.kind} at step {self.step}, {size:,} weights>"
+
+
+def flat_names(given: Iterable[Any]) -> list[str]:
+    """Names may come one by one, or in a list."""
+    names = [n for each in given for n in (each if isinstance(each, list | tuple) else [each])]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError("Give names, as text. A function gets one from groklab.register_measure.")
+    return names
 
 
 def _as_array(given: Any) -> Array:

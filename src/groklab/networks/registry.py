@@ -11,8 +11,9 @@ import numpy as np
 from groklab.config.entries import Entry, Function, Registry, require_call
 from groklab.errors import InputError, unknown
 from groklab.networks.measures import BUILT_IN, OF_FINAL
-from groklab.networks.network import Network
+from groklab.networks.network import Network, forward_of
 from groklab.plugins.calling import blamed_on, time_limit
+from groklab.runs.run import SHORT_ID
 from groklab.runs.trace import TRACE_KEYS, rounded
 
 
@@ -68,7 +69,8 @@ def _number(value: Any) -> float:
 
 def measured(name: str, net: Network) -> dict[str, float]:
     """A value for each column. The function gets a copy of the weights, which it may change."""
-    entry, label = MEASURES[name], f"The measure {name}, at step {net.step}"
+    entry, id = MEASURES[name], forward_of(net).config.id[:SHORT_ID]
+    label = f"The measure {name}, on run {id} at step {net.step}"
     with ExitStack() as stack:
         if entry.plugin:
             stack.enter_context(time_limit(label))

@@ -130,7 +130,7 @@ def _legend(panels: Sequence[Panel], cells: Sequence[Cell], width: float) -> tup
     lines.append(Line2D([], [], color="0.3", marker="o", linestyle="", label="generalises"))
     if 1 < len(cells) <= MAX_LEGEND_CELLS:
         for (settings, _), colour in zip(cells, ordered_colours(len(cells)), strict=True):
-            label = literal(textwrap.shorten(settings_text(settings), room))
+            label = literal(textwrap.fill(settings_text(settings), room - 6, max_lines=3))
             lines.append(Line2D([], [], color=colour, linewidth=3, label=label))
     return lines, max(1, room // (max(len(str(line.get_label())) for line in lines) + 6))
 
@@ -154,7 +154,10 @@ def curves_figure(
     cells = group_into_cells(runs)
     legend, legend_columns = _legend(panels, cells, width)
     across = 1 if width < NARROW else min(COLUMNS, len(panels))
-    down, legend_rows = math.ceil(len(panels) / across), math.ceil(len(legend) / legend_columns)
+    down = math.ceil(len(panels) / across)
+    legend_rows = math.ceil(
+        sum(1 + line.get_label().count("\n") for line in legend) / legend_columns
+    )
     height = min(3.4, (0.93 if across == COLUMNS else 0.62) * width / across)
     figure = new_figure(width, height * down + 0.23 * legend_rows)
     every_axes = [figure.add_subplot(down, across, i + 1) for i in range(len(panels))]

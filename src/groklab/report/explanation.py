@@ -146,7 +146,7 @@ def _blocks(run: Run, net: Network, found: Figures) -> Iterator[Block]:
         ]
         note = (
             "An ablation of the embedding runs the changed network, and is the stronger evidence. "
-            "One of the logits averages in the training rows, which flatters a memorising network."
+            "Ablating the logits averages over all rows with the same sum, as Nanda et al. do."
         )
         yield TextTable(["ablated", "keeps", "test accuracy", "test loss"], rows, note)
     if found["embedding_shares"] and found["key_frequencies"]:

@@ -1,15 +1,18 @@
 """A report's methods section, written from the protocol."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from groklab.config.entries import NAME_KEYS
 from groklab.config.keys import MILESTONE_KEYS, PLUGIN_KEYS, Settings
+from groklab.networks.measures import BUILT_IN
 from groklab.report.blocks import Block, Bullets, Heading, Paragraph
 from groklab.runs.cells import sort_key
 from groklab.runs.tables import text_of
 from groklab.studies.documents import Document
 from groklab.studies.hypotheses.line_fit import LineFit
+from groklab.studies.locks.measures import STUDY_MOMENTS, wanted_measures
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 
 MAX_LISTED = 8
@@ -21,12 +24,24 @@ _OPENINGS = {
     "intervention": "The interventions were",
     "extra": "Other settings were",
 }
-_LABELS = {
-    "optimizer.lr": "learning rate",
-    "task.train_fraction": "training fraction",
-    "train.steps": "a budget in steps of",
-    "train.log_every": "logging interval",
-    "train.stop": "stopping rule",
+_PHRASES = {
+    "task.p": "p = {}",
+    "task.train_fraction": "a training fraction of {}",
+    "model.init": "initialisation {}",
+    "optimizer.lr": "learning rate {}",
+    "optimizer.warmup": "{} warm-up steps",
+    "train.steps": "a budget of {} steps",
+    "train.loss": "the {} loss",
+}
+_WHOLE_PHRASES = {
+    ("model.bias", "true"): "biases",
+    ("model.bias", "false"): "no biases",
+    ("optimizer.decay_biases", "true"): "decay on every parameter",
+    ("optimizer.decay_biases", "false"): "no decay on biases",
+    ("train.batch_size", "full"): "full batches",
+    ("train.log_every", "auto"): "evaluations up to 2% of the steps apart",
+    ("train.stop", "generalised"): "a stop at 1.35 times t_gen",
+    ("train.stop", "budget"): "no early stop",
 }
 
 
@@ -45,15 +60,17 @@ def _values(planned: Sequence[Settings], key: str) -> str:
     return text + " (in some runs)" * any(key not in settings for settings in planned)
 
 
+def _phrase(key: str, values: str) -> str:
+    plain = f"{key.partition('.')[2].replace('_', ' ')} {values}"
+    return _WHOLE_PHRASES.get((key, values)) or _PHRASES.get(key, "").format(values) or plain
+
+
 def _sentences(planned: Sequence[Settings]) -> Iterator[str]:
     keys = dict.fromkeys(key for settings in planned for key in settings)
     for section, opening in _OPENINGS.items():
         name_key, left_out = f"{section}.{NAME_KEYS.get(section)}", (*MILESTONE_KEYS, *PLUGIN_KEYS)
         own = [k for k in keys if k.startswith(f"{section}.") and k not in (name_key, *left_out)]
-        labels = (_LABELS.get(key) or key.partition(".")[2].replace("_", " ") for key in own)
-        details = _joined(
-            [f"{label} {_values(planned, k)}" for label, k in zip(labels, own, strict=True)], "and"
-        )
+        details = _joined([_phrase(key, _values(planned, key)) for key in own], "and")
         name = _values(planned, name_key) if name_key in keys else ""
         if name or details:
             yield f"{opening} {', with '.join(filter(None, [name, details]))}."
@@ -73,8 +90,9 @@ def _sentences(planned: Sequence[Settings]) -> Iterator[str]:
 def _analysis(hypothesis: Hypothesis, result: Document) -> str:
     chosen = f", where {hypothesis.where}" if hypothesis.where else ""
     text = (
-        f"{hypothesis.name} holds if {result['rule']}, for {result['measures']}, "
-        f"over the {result['n']} runs of {_joined(hypothesis.runs, 'and')}{chosen}."
+        f"{hypothesis.name} covers the {result['n']} runs of {_joined(hypothesis.runs, 'and')}"
+        f"{chosen}. Its statistic is the {result['figure']} of {result['measures']}, "
+        f"and it holds if {result['rule']}."
     )
     for name, level in {"mem": hypothesis.mem_threshold, "gen": hypothesis.gen_threshold}.items():
         text += f" It reads t_{name} at {level:g} instead." if level else ""
@@ -100,5 +118,14 @@ def methods_blocks(protocol: Protocol, results: Document) -> Iterator[Block]:
             yield Paragraph(
                 " ".join([f"The group {name} has {len(planned)} {kind}runs.", *_sentences(planned)])
             )
+    if names := sorted(set(chain(*wanted_measures(protocol, exploratory=False).values()))):
+        built_in = [function.__name__ for function in BUILT_IN]
+        listed = _joined(
+            [name + " (the study's own)" * (name not in built_in) for name in names], "and"
+        )
+        yield Paragraph(
+            f"Measures were taken at {STUDY_MOMENTS.per_decade} steps a decade and at each "
+            f"milestone, and interpolated between them: {listed}."
+        )
     locked = (hypothesis for hypothesis in protocol.hypotheses if not hypothesis.exploratory)
     yield Bullets(list(map(_analysis, locked, results["hypotheses"])))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -66,7 +67,7 @@ def _places(values: Sequence[Any]) -> tuple[Array, list[str]]:
 def _draw_line(axes: Axes, x: Array, y: Array, sides: Array, is_log: bool, colour: Any) -> str:
     line = fit_line(np.log(x), np.log(y), sides) if is_log else fit_line(x, y, sides)
     if math.isnan(line.slope):
-        return ""
+        return "too few runs to fit"
     ends = np.array([x.min(), x.max()])
     heights = (
         np.exp(line.intercept + line.slope * np.log(ends))
@@ -74,12 +75,20 @@ def _draw_line(axes: Axes, x: Array, y: Array, sides: Array, is_log: bool, colou
         else line.intercept + line.slope * ends
     )
     axes.plot(ends, heights, color=colour, linewidth=1)
-    return f"slope {line.slope:.3g} ± {line.standard_error:.2g}".replace("-", "−")
+    kind = "log–log" if is_log else "linear"
+    text = f"{kind} slope {line.slope:.3g} ± {line.standard_error:.2g}"
+    return text.replace("-", "−").replace(" ", "\N{NO-BREAK SPACE}")
 
 
-def _framed(width: float, legend: dict[str, dict[str, Any]], figure: Figure) -> Figure:
+def _draw_means(axes: Axes, x: Array, y: Array, colour: Any) -> str:
+    axes.plot(np.unique(x), [y[x == at].mean() for at in np.unique(x)], color=colour, linewidth=1)
+    return "mean"
+
+
+def _framed(figure: Figure, legend: dict[str, dict[str, Any]]) -> Figure:
     from matplotlib.lines import Line2D
 
+    width = figure.get_figwidth()
     wrapped = {literal(textwrap.fill(k, int(13 * width))): v for k, v in legend.items() if k}
     lines = sum(label.count("\n") + 1 for label in wrapped)
     figure.set_figheight(0.68 * width + 0.19 * lines)
@@ -109,14 +118,20 @@ def outcome_figure(runs: Sequence[Run], x_formula: str, y_formula: str, width: f
         ]
         kinds = [tuple(map(cell_settings(run).get, keys)) for run in runs]
     series = sorted(set(kinds), key=sort_key)
-    is_log = bool((y[shown] > 0).all() and (labels or (x[shown] > 0).all()))
+    is_share = bool(re.search(r"_acc\b|generalised|[<>]", y_formula.lower()))  # no line fits one
+    is_log = not is_share and bool((y[shown] > 0).all() and (labels or (x[shown] > 0).all()))
 
     figure, legend = new_figure(width, width), {}
     axes = figure.subplots()
     for kind, colour in zip(series, _colours(len(series)), strict=True):
         own = shown & [each == kind for each in kinds]
         draw_points(axes, x[own], y[own], sides[own], colour)
-        slope = "" if labels else _draw_line(axes, x[own], y[own], sides[own], is_log, colour)
+        if labels:
+            slope = ""
+        elif is_share:
+            slope = _draw_means(axes, x[own], y[own], colour)
+        else:
+            slope = _draw_line(axes, x[own], y[own], sides[own], is_log, colour)
         name = settings_text(dict(zip(keys, kind, strict=True)))
         legend[", ".join(filter(None, [name, slope]))] = {"color": colour, "marker": "o"}
     if censored := np.count_nonzero(sides[shown]):
@@ -129,7 +144,7 @@ def outcome_figure(runs: Sequence[Run], x_formula: str, y_formula: str, width: f
         axes.set_xticks(range(len(labels)), labels)
         axes.set_xlim(-0.5, len(labels) - 0.5)
     tidy(axes, literal(x_formula), literal(y_formula))
-    return _framed(width, legend, figure)
+    return _framed(figure, legend)
 
 
 def boundary_figure(found: Sequence[Boundary], width: float) -> Figure:
@@ -154,4 +169,4 @@ def boundary_figure(found: Sequence[Boundary], width: float) -> Figure:
     if labels or len(set(x)) <= MAX_SERIES // 2:
         axes.set_xticks(sorted(set(x)), labels or None)
     tidy(axes, literal(x_key), literal(f"critical {found[0].key}"))
-    return _framed(width, legend, figure)
+    return _framed(figure, legend)

@@ -12,7 +12,7 @@ import numpy as np
 
 from groklab.config.keys import EXTRA, possible_key
 from groklab.errors import InputError
-from groklab.report.figures import literal, new_figure
+from groklab.report.figures import literal, new_figure, plain_log_ticks
 from groklab.runs.cells import sort_key, varying_keys
 from groklab.runs.outcome import is_comprehension
 from groklab.runs.run import Run, setting_of
@@ -21,7 +21,7 @@ from groklab.runs.tables import text_of
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-ANNOTATED_PER_INCH = 1.7
+ANNOTATED_PER_INCH = 2
 FAILURES = {"memorised": "#f0c9a0", "underfit": "#d9d9d9", "diverged": "#a8577e"}
 _COMPREHENSION: dict[str, Any] = {
     "hatch": "///",
@@ -89,13 +89,13 @@ def phase_figure(runs: Sequence[Run], x_key: str, y_key: str, width: float) -> F
             count = f"{sum(run.t_gen is not None for run in cells[x, y])}/{len(cells[x, y])}"
             ink = "white" if image[row, column, :3] @ [0.3, 0.6, 0.1] < 0.5 else "black"
             text = count if failed else f"{phase:,.0f}\n{count}"
-            axes.text(column, row, text, color=ink, fontsize="small", ha="center", va="center")
+            axes.text(column, row, text, color=ink, fontsize="x-small", ha="center", va="center")
     axes.imshow(image, origin="lower", aspect="auto")
     for axis, key, values in zip((axes.xaxis, axes.yaxis), keys, (xs, ys), strict=True):
         ticks = range(0, len(values), math.ceil(len(values) / ANNOTATED_PER_INCH / width))
         axis.set_ticks(ticks, [literal(text_of(values[tick])) for tick in ticks])
         axis.set_label_text(key)
-    figure.colorbar(colours, ax=axes, label="median t_gen")
+    plain_log_ticks(figure.colorbar(colours, ax=axes, label="median t_gen").ax, "y")
     shown = [Patch(color=c, label=name) for name, c in FAILURES.items() if name in phases.values()]
     if any(not isinstance(phases[at], str) and not is_prompt(cells[at]) for at in cells):
         shown.insert(0, Patch(color=colours.cmap(0.5), label="grokking"))
@@ -103,5 +103,6 @@ def phase_figure(runs: Sequence[Run], x_key: str, y_key: str, width: float) -> F
         filled: dict[str, Any] = _COMPREHENSION | {"facecolor": colours.cmap(0.5)}
         shown.insert(0, Patch(label="comprehension", **filled))
     figure.legend(handles=shown, loc="outside lower center", ncols=int(width / 1.5), frameon=False)
-    axes.set_title("Seeds that generalised, of those run", fontsize="medium", loc="left")
+    if is_annotated:
+        axes.set_title("Seeds that generalised, of those run", fontsize="medium", loc="left")
     return figure

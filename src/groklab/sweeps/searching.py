@@ -69,6 +69,10 @@ class Range:
     def setting(self, place: float) -> float:
         return round(self.value(place)) if self.is_whole else self.value(place)
 
+    def around(self, low: float, high: float) -> list[float]:
+        first, last = self.value(low), self.value(high)
+        return [math.floor(first), math.ceil(last)] if self.is_whole else [first, last]
+
 
 @dataclass
 class Search:
@@ -120,8 +124,8 @@ class Search:
         }
         return replace(
             found,
-            value=span.value(belief.estimate),
-            interval=[span.value(low), span.value(high)],
+            value=span.setting(belief.estimate),
+            interval=span.around(low, high),
             generalises="above" if belief.generalises_above else "below",
             warnings=[doubt for doubt, applies in doubts.items() if applies],
         )
@@ -129,7 +133,10 @@ class Search:
     def _alike(self) -> str:
         did, span = self._at_ends()[0].t_gen is not None, self.span
         others = [trial for trial in self._trials() if (trial.t_gen is not None) != did]
-        advice = f"Try another range, or a {'smaller' if did else 'larger'} train.steps."
+        advice = (
+            f"Try another range, or a {'smaller' if did else 'larger'} train.steps. "
+            "If a value in between behaves otherwise, search each side of it."
+        )
         if others:
             value = span.value(others[0].place)
             advice = f"The run at {value:g} differed, so search each side of it apart."

@@ -57,6 +57,8 @@ class TorchForward:
             note(name, output)
             if _is_activation(part):
                 note("neurons", output)
+            if name.endswith("linear2"):  # PyTorch's own transformer layers activate by a function
+                note("neurons", given)
             if isinstance(part, nn.Linear):
                 note("features", given)
 
