@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,10 @@ from hypothesis import strategies as st
 
 from groklab.errors import InputError
 from groklab.studies.hypotheses.formulas import compile_formula
+from groklab.studies.hypotheses.line_fit import LineFit
 from groklab.studies.hypotheses.quantities import Quantities
 from groklab.studies.hypotheses.rules import Rule
-from groklab.studies.hypotheses.statistics import Count, LineFit, Ratio, Summary
+from groklab.studies.hypotheses.statistics import Count, Ratio, Summary
 from groklab.studies.hypotheses.verdicts import judge
 from groklab.studies.protocol.folder import bundled
 from tests.helpers import config_of, make_run, make_trace
@@ -26,7 +28,9 @@ def quantity(run, name):
 
 
 def runs_with(**columns):
-    return [row.get for row in pd.DataFrame(columns).to_dict("records")]
+    """One that lacks a number diverged, so it gives no bound either."""
+    rows = pd.DataFrame(columns).to_dict("records")
+    return [Quantities({}, SimpleNamespace(status="diverged", **row)) for row in rows]
 
 
 @given(st.integers(0, 1000), st.integers(4, 40), st.sampled_from(["regression", "loglog_slope"]))
