@@ -16,6 +16,8 @@ from groklab.tasks.build import build_table
 from groklab.tasks.generator import KINDS, new_families
 from groklab.tasks.relabelling import KnownFamilies, canonical_hash, canonical_task
 from groklab.tasks.table import Table, all_operands
+from tests.helpers import ROOT
+from tools import grow_corpus
 
 
 def task(text, p=13):
@@ -99,3 +101,8 @@ def test_a_seed_gives_the_runs_that_locks_rely_on(families):
     random = random_state(Stream.SETTINGS, 0)
     runs = [r for f in families for r in itertools.islice(sample_settings(random, f, 2), 4)]
     assert digest([to_config(run).id for run in runs])[:16] == "c3715a2c31ba406f"
+
+
+def test_the_field_corpus_is_the_start_of_its_seeded_order():
+    stored = {path.stem for path in (ROOT / grow_corpus.STORE).glob("*.jsonl")}
+    assert {config.id for config in itertools.islice(grow_corpus.corpus(), 30)} <= stored
