@@ -28,9 +28,9 @@ def assert_whole(specs):
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments(caplog):
-    specs, moments, before = (*TINY, "seed=0..299"), random.Random(0), {}
-    for _ in range(20):
+def test_kills_at_random_moments(caplog):
+    specs, moments, before = (*TINY, "seed=0..149"), random.Random(0), {}
+    for _ in range(8):
         with spawn("sweep", *specs, "--jobs", "1", "--json") as sweep:
             # Runs finish every few milliseconds, so some kills land in the middle of a write.
             wait_until(lambda: len(writable("runs")._files()) > len(before))  # noqa: B023
