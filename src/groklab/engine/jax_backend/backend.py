@@ -32,7 +32,7 @@ MEMORY_SHARE = 0.7  # of JAX's pool. The rest is for the allocator's gaps, and f
 COPIES_OF_STATE = 2  # beside the batch's own: each lane's, and one in the making
 
 
-class _Lane(NamedTuple):
+class _RunOnDevice(NamedTuple):
     state: State
     rates: Rates
     train: Rows
@@ -115,7 +115,7 @@ class JaxBackend:
             own = tree if self.lanes == 1 else jax.tree.map(itemgetter(lane), tree)
             return jax.tree.map(np.array, own)
 
-    def _lane(self, config: Config, arrays: Arrays | None) -> _Lane:
+    def _lane(self, config: Config, arrays: Arrays | None) -> _RunOnDevice:
         data, dtype = split_data(config), config.train.dtype
         self._data.append(data)
         rates, drawn = (
@@ -130,9 +130,9 @@ class JaxBackend:
             zero: Any = np.zeros((), dtype)
             state = state._replace(shared=(Score(zero, zero), weights))
         state = jax.device_put(jax.tree.map(np.array, state), may_alias=False)
-        return _Lane(state, rates, rows_of(data.train, dtype), rows_of(data.test, dtype))
+        return _RunOnDevice(state, rates, rows_of(data.train, dtype), rows_of(data.test, dtype))
 
-    def _capacity(self, lane: _Lane, wanted: int) -> int:
+    def _capacity(self, lane: _RunOnDevice, wanted: int) -> int:
         if wanted == 1 or not (limit := memory_limit()):
             return wanted
         steps = self._batches(0, 0, 0), np.int32(0), np.int32(0)

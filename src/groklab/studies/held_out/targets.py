@@ -3,7 +3,7 @@
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import Planned
 from groklab.models.registry import has_attention
-from groklab.studies.hypotheses.statistics import OfTheory, Score
+from groklab.studies.hypotheses.statistics import OfTheory, TheoryScore
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.locks.overlap import refuse_overlap
 from groklab.studies.protocol.folder import Folder, earlier_studies
@@ -32,7 +32,7 @@ def check_prediction_plan(folder: Folder) -> None:
         statistic, rule = hypothesis.statistic, hypothesis.rule
         if isinstance(statistic, OfTheory):
             list(map(find_theory, statistic.theories()))
-        if hypothesis.exploratory or not (rule and isinstance(statistic, Score)):
+        if hypothesis.exploratory or not (rule and isinstance(statistic, TheoryScore)):
             continue
         if find_theory(statistic.theory or main).tier != "config":
             continue

@@ -169,7 +169,7 @@ class OfTheory(TomlTable):
         return Measurement(figures, np.array([h is not None for h in hits]), bounds=(share, share))
 
 
-class Score(OfTheory):
+class TheoryScore(OfTheory):
     """The share that the theory gets right, less any rival's share of the same runs."""
 
     kind: Literal["score"]
@@ -259,7 +259,7 @@ class Custom(TomlTable):
 
 
 Statistic = Annotated[
-    LineFit | Ratio | Count | Summary | Scatter | Paired | Score | Coverage | Custom,
+    LineFit | Ratio | Count | Summary | Scatter | Paired | TheoryScore | Coverage | Custom,
     Field(discriminator="kind"),
 ]
 
