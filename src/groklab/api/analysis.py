@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -50,6 +51,11 @@ def _finished(runs: Run | Iterable[Run]) -> list[Run]:
     return [run for run in chosen if run.status != "crashed"]
 
 
+def _require_one_time_unit(runs: Iterable[Run]) -> None:
+    if len({run.time_unit for run in runs}) > 1:
+        raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
+
+
 def _as_formula(text: str, runs: Sequence[Run]) -> str:
     """The bare name of a measure or a logged column stands for its last value."""
     is_measure = re.fullmatch(r"[\w.]+", text) and measure_behind(text) in MEASURES
@@ -60,8 +66,7 @@ def _as_formula(text: str, runs: Sequence[Run]) -> str:
 def _outcome_figure(runs: list[Run], x: str, y: Sequence[str], inches: float) -> Figure:
     if len(y) > 1:
         raise InputError("A figure against x shows one y.")
-    if len({run.time_unit for run in runs}) > 1:
-        raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
+    _require_one_time_unit(runs)
     formulas = _as_formula(x, runs), _as_formula(y[0] if y else "t_gen", runs)
     if columns := sorted({c for formula in formulas for c in columns_in(formula, QUANTITIES)}):
         reads_curves = any(re.search(r"(?i)\b(at|\w+est|first_\w+)\s*\(", f) for f in formulas)
@@ -135,8 +140,7 @@ def compare_runs(control: Iterable[Run], treated: Iterable[Run], *more: Iterable
 
 
 def _compare(*arms: list[Run]) -> dict[str, Any]:
-    if len({run.time_unit for arm in arms for run in arm}) > 1:
-        raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
+    _require_one_time_unit(chain(*arms))
     first, second = ([Member(r.settings, r) for r in arm] for arm in arms)
     pairs = [(first[i], second[j]) for i, j in pair_up(first, second)]
     if not pairs:

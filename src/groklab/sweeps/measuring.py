@@ -96,7 +96,7 @@ def measure_runs(
     observer: Observer,
     counter: Counter = lambda done, total: None,
 ) -> Iterator[tuple[Measuring, dict[str, Trace]]]:
-    """It yields while that run's snapshots are still at hand."""
+    """Each run's work, with a trace for each measure."""
     waiting = deque(Measuring(run, names, moments) for run in runs)
     total, done = sum(len(work.missing) for work in waiting), count(1)
     if waiting:

@@ -4,18 +4,21 @@ from collections.abc import Iterable
 
 from groklab.runs.run import Run
 from groklab.studies.evidence.ledger import Ledger
-from groklab.studies.locks.measures import STUDY_MOMENTS, wanted_measures
-from groklab.studies.protocol.schema import Protocol
+from groklab.studies.locks.measures import STUDY_MOMENTS, Wanted
 from groklab.sweeps.measuring import measure_runs
 from groklab.sweeps.pools import Hardware
 from groklab.sweeps.progress import Observer
 
 
 def enter_measures(
-    protocol: Protocol, runs: Iterable[Run], ledger: Ledger, hardware: Hardware, observer: Observer
+    locked: Wanted,
+    free: Wanted,
+    runs: Iterable[Run],
+    ledger: Ledger,
+    hardware: Hardware,
+    observer: Observer,
 ) -> None:
-    """A verdict's values are entered once. Exploratory ones follow their code."""
-    locked, free = (wanted_measures(protocol, exploratory=flag) for flag in (False, True))
+    """A verdict's values are entered once. Exploratory ones, in `free`, follow their code."""
     lacking: dict[tuple[bool, frozenset[str]], list[Run]] = {}
     for run in (run for run in runs if run.status != "crashed"):
         own = locked.get(run.id, set())

@@ -98,5 +98,5 @@ def run_study(folder: Folder, hardware: Hardware, observer: Observer) -> Runs:
             ledger.enter_checks(checks)
     with ledger.appending():
         ledger.restart_if_lost()
-    enter_measures(protocol, runs, ledger, hardware, observer)
+    enter_measures(locked, free, runs, ledger, hardware, observer)
     return runs

@@ -23,10 +23,12 @@ from groklab.studies.protocol.schema import Protocol
 
 STUDY_MOMENTS = Moments.of("log:12")  # verdicts depend on these steps, so they never change
 
+Wanted = dict[str, set[str]]
+"""The names of measures, by run id."""
 
-def wanted_measures(protocol: Protocol, *, exploratory: bool) -> dict[str, set[str]]:
-    """By run id."""
-    wanted: dict[str, set[str]] = {}
+
+def wanted_measures(protocol: Protocol, *, exploratory: bool) -> Wanted:
+    wanted: Wanted = {}
     for hypothesis in protocol.hypotheses:
         if hypothesis.exploratory == exploratory and columns_read_by(hypothesis.statistic):
             for config in covered_configs(protocol, hypothesis):
