@@ -18,7 +18,7 @@ from groklab.engine.backend import Device
 from groklab.errors import InputError
 from groklab.files import check_output_path, user_path, write_atomically
 from groklab.networks.network import Network, flat_names
-from groklab.networks.registry import MEASURES, measure_behind, unknown_measure
+from groklab.networks.registry import MEASURES, measure_behind, require_measures
 from groklab.report.explanation import explanation_page
 from groklab.report.progress import counter_display, progress_display
 from groklab.runs.outcome import milestone_steps
@@ -100,7 +100,7 @@ def _measured_traces(
             require_weights(run)
     for name in names:
         if measure_behind(name) not in measures and not any(name in own for own in found.values()):
-            raise unknown_measure(name, *traces_of(runs[0]))
+            require_measures([name], list(traces_of(runs[0])))
     trained = [run for run in runs if measures and run.engine != IMPORTED]
     with progress_display(progress, "Replaying") as observer:
         counter = counter_display(progress)

@@ -7,11 +7,9 @@ model.depth.
 from collections.abc import Callable
 from typing import Any
 
-from groklab.models.plugin import plugin_model
 from groklab.models.registry import MODELS
-from groklab.optimisers.plugin import plugin_optimiser
 from groklab.optimisers.registry import OPTIMISERS
-from groklab.tasks.registry import TASKS, plugin_task
+from groklab.tasks.registry import TASKS
 
 
 def register_task(name: str, rows: Callable[..., Any]) -> None:
@@ -19,7 +17,7 @@ def register_task(name: str, rows: Callable[..., Any]) -> None:
 
     `rows()` or `rows(p)` returns a Dataset, or gives each row of a table: arguments, then target.
     """
-    TASKS.register(name, rows, plugin_task)
+    TASKS.register(name, rows)
 
 
 def register_model(name: str, build: Callable[..., Any]) -> None:
@@ -29,7 +27,7 @@ def register_model(name: str, build: Callable[..., Any]) -> None:
     classes; inputs, features, outputs and length; and width, layers, d_model and heads.
     For JAX, return `init(key)`, which gives a pytree of weights, and `apply(weights, inputs)`.
     """
-    MODELS.register(name, build, plugin_model)
+    MODELS.register(name, build)
 
 
 def register_optimizer(name: str, build: Callable[..., Any]) -> None:
@@ -38,4 +36,4 @@ def register_optimizer(name: str, build: Callable[..., Any]) -> None:
     `build(params, lr)` returns a torch.optim optimiser, or `build(lr)` an optax transformation.
     It also gets those of weight_decay, beta1, beta2, betas, eps and momentum that it names.
     """
-    OPTIMISERS.register(name, build, plugin_optimiser)
+    OPTIMISERS.register(name, build)

@@ -4,10 +4,12 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from groklab.errors import InputError
+from groklab.errors import InputError, unknown
+from groklab.plugins.shipped import shipped_in
 
 NAME_KEYS = {"task": "name", "model": "kind", "optimizer": "name"}
 # groklab acts on these keys itself, so no keyword can take their place.
@@ -35,10 +37,29 @@ E = TypeVar("E", bound=Entry)
 
 
 class Registry(Mapping[str, E], Generic[E]):
-    def __init__(self, section: str, built_in: Mapping[str, E]) -> None:
-        self.section, self._entries = section, dict(built_in)
+    """A shipped plug-in joins the entries when it is asked for, unless the user's has its name."""
+
+    def __init__(
+        self, section: str, built_in: Mapping[str, E], entry_of: Callable[[Function], E]
+    ) -> None:
+        self.section, self._entries, self._entry_of = section, dict(built_in), entry_of
+        self._shipped = shipped_in(section)
 
     def __getitem__(self, name: str) -> E:
+        with suppress(InputError):  # without its library it is absent, and `require` says why
+            self._load_shipped(name)
+        return self._entries[name]
+
+    def _load_shipped(self, name: str) -> None:
+        if name not in self._entries and name in self._shipped:
+            self.register(name, self._shipped[name].load())
+
+    def require(self, name: str, kind: str, others: Sequence[str] = ()) -> E:
+        """The entry, or an error about a `kind` of that name. `others` may be meant instead."""
+        self._load_shipped(name)
+        if name not in self._entries:
+            hint = "One of your own must be registered first, in a script or with --plugin FILE."
+            raise InputError(f"{unknown(kind, name, [*self, *others])} {hint}")
         return self._entries[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -47,19 +68,19 @@ class Registry(Mapping[str, E], Generic[E]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def register(self, name: str, function: Function, entry_of: Callable[[Function], E]) -> None:
+    def register(self, name: str, function: Function) -> None:
         """A user's entry replaces their earlier one of that name, as a re-run cell expects."""
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)):
             raise InputError(
                 f"The name {name!r} must be a letter and then letters, digits, _ or -."
             )
-        if name.lower() in self and not self[name.lower()].plugin:
+        if name.lower() in self._entries and not self[name.lower()].plugin:
             raise InputError(f"{name} is a built-in {self.section}. Choose another name.")
         if not callable(function):
             found = type(function).__name__
             raise InputError(f"The {self.section} {name} must be a function, not {found}.")
         try:
-            entry = entry_of(function)
+            entry = self._entry_of(function)
         except InputError as error:
             raise InputError(f"The {self.section} {name} {error}.") from None
         keywords = [p.name.lower() for p in parameters_of(function) if p.default is not p.empty]

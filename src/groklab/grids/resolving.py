@@ -81,10 +81,7 @@ def checked_setting(key: str, value: Any) -> Any:
 def _entry(section: str, given: Given) -> tuple[str, Any]:
     key = f"{section}.{NAME_KEYS[section]}"
     name = checked_value(key, given.get(NAME_KEYS[section], KEYS[key].default))
-    if name not in REGISTRIES[section]:
-        hint = "One of your own must be registered first, in a script or with --plugin FILE."
-        raise InputError(f"{unknown(key, name, REGISTRIES[section])} {hint}")
-    return name, REGISTRIES[section][name]
+    return name, REGISTRIES[section].require(name, key)
 
 
 def _option(key: str, value: Any, default: Scalar) -> Scalar:

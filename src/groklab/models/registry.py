@@ -6,7 +6,7 @@ from groklab.config.entries import Registry
 from groklab.config.schema import Config, ModelConfig
 from groklab.models.architecture import Architecture
 from groklab.models.mlp import EMBEDDING_MLP, MLP, ONEHOT_MLP
-from groklab.models.plugin import PLUGIN
+from groklab.models.plugin import PLUGIN, plugin_model
 from groklab.models.transformer.entry import TRANSFORMER
 from groklab.tasks.build import signature_of
 from groklab.tasks.dataset import Signature
@@ -19,6 +19,7 @@ MODELS = Registry(
         "transformer": TRANSFORMER,
         "mlp": MLP,
     },
+    plugin_model,
 )
 FOR_NUMBERS = "mlp"  # the default where the inputs are not tokens
 

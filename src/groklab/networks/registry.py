@@ -1,7 +1,7 @@
 """Every measure by name: the built-in ones, and those that a user registers."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from groklab.config.entries import Entry, Function, Registry, require_call
-from groklab.errors import InputError, unknown
+from groklab.errors import InputError
 from groklab.networks.measures import BUILT_IN, OF_FINAL
 from groklab.networks.network import Network, forward_of
 from groklab.plugins.calling import blamed_on, time_limit
@@ -23,9 +23,15 @@ class MeasureEntry(Entry):
     reads_final: bool = False  # so one replay should go on to the end
 
 
+def _plugin_measure(function: Function) -> MeasureEntry:
+    require_call(function, ["net"])
+    return MeasureEntry(keys=(), function=function, plugin=function)
+
+
 MEASURES = Registry(
     "measure",
     {f.__name__: MeasureEntry(keys=(), function=f, reads_final=f in OF_FINAL) for f in BUILT_IN},
+    _plugin_measure,
 )
 
 
@@ -34,28 +40,21 @@ def register_measure(name: str, function: Function) -> None:
 
     It returns a number, or a dict of numbers, whose columns are then called NAME.KEY.
     """
-
-    def entry_of(function: Function) -> MeasureEntry:
-        require_call(function, ["net"])
-        if name.lower() in ("id", *TRACE_KEYS):
-            raise InputError("has the name of a column that every run has. Choose another")
-        return MeasureEntry(keys=(), function=function, plugin=function)
-
-    MEASURES.register(name, function, entry_of)
+    if str(name).lower() in ("id", *TRACE_KEYS):
+        raise InputError(
+            f"The measure {name} has the name of a column that every run has. Choose another."
+        )
+    MEASURES.register(name, function)
 
 
 def measure_behind(column: str) -> str:
     return column.partition(".")[0].lower()
 
 
-def require_measures(names: Iterable[str]) -> None:
-    if missing := sorted(set(names) - MEASURES.keys()):
-        raise unknown_measure(missing[0])
-
-
-def unknown_measure(name: str, *columns: str) -> InputError:
-    hint = "One of your own must be registered first, in a script or with --plugin FILE."
-    return InputError(f"{unknown('measure', name, [*MEASURES, *columns])} {hint}")
+def require_measures(names: Iterable[str], columns: Sequence[str] = ()) -> None:
+    """An error offers the logged `columns` too."""
+    for name in sorted(names):
+        MEASURES.require(name, "measure", columns)
 
 
 def _number(value: Any) -> float:

@@ -19,6 +19,7 @@ OPTIMISERS = Registry(
         "rmsprop": RMSPROP,
         "muon": MUON,
     },
+    plugin_optimiser,
 )
 
 

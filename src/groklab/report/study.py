@@ -180,6 +180,10 @@ def _blocks(folder: Folder, results: Document, runs: Mapping[str, Run]) -> Itera
     yield from (Paragraph(event["text"]) for event in results["replaced"])
     yield from map(_finding, results["hypotheses"])
     yield Paragraph(results["notes"])
+    if original := protocol.replicates:
+        yield Heading("Source and departures")
+        yield Paragraph(original.source)
+        yield Bullets(original.departures or ["No departures were disclosed."])
     if freeze:
         yield from held_out_blocks(results, freeze)
     yield from methods_blocks(protocol, results)

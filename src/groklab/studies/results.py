@@ -79,6 +79,8 @@ def study_results(folder: Folder, evidence: Evidence) -> Document:
     prose = protocol.model_dump(
         mode="json", include={"title", "question", "notes", "pilots", "amendments"}
     )
+    if protocol.replicates:
+        prose["replicates"] = protocol.replicates.model_dump()
     return {
         **prose,
         "hypotheses": [result for exploratory, result in judged if not exploratory],

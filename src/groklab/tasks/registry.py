@@ -31,21 +31,6 @@ def _family_entry(family: Family) -> TaskEntry:
     return TaskEntry(keys=family.keys, formula=family.formula, make=family.table, size=family.size)
 
 
-TASKS = Registry(
-    "task",
-    {
-        **{name: _family_entry(family) for name, family in FAMILIES.items()},
-        "mnist": TaskEntry(keys=(), formula="5,000 of MNIST's digits", make=numeric.mnist),
-        "teacher": TaskEntry(
-            keys=("rows",),
-            options={"inputs": 5, "hidden": 100, "outputs": 5},
-            formula="regress a random tanh network on Gaussian inputs",
-            make=numeric.teacher,
-        ),
-    },
-)
-
-
 def plugin_task(function: Function) -> TaskEntry:
     """Its first argument is task.p if it is called p or has no default, or if it yields rows."""
     parameters = parameters_of(function)
@@ -68,3 +53,19 @@ def plugin_task(function: Function) -> TaskEntry:
     return TaskEntry(
         keys=(), options=options, plugin=function, if_rows=with_p if could_be_p else None
     )
+
+
+TASKS = Registry(
+    "task",
+    {
+        **{name: _family_entry(family) for name, family in FAMILIES.items()},
+        "mnist": TaskEntry(keys=(), formula="5,000 of MNIST's digits", make=numeric.mnist),
+        "teacher": TaskEntry(
+            keys=("rows",),
+            options={"inputs": 5, "hidden": 100, "outputs": 5},
+            formula="regress a random tanh network on Gaussian inputs",
+            make=numeric.teacher,
+        ),
+    },
+    plugin_task,
+)

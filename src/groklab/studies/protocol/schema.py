@@ -68,6 +68,13 @@ class Pilot(TomlTable):
     description: Required
 
 
+class Original(TomlTable):
+    """The published work that a study replicates, and each way in which the study differs."""
+
+    source: Required
+    departures: list[Required] = []
+
+
 class Amendment(TomlTable):
     date: datetime.date
     description: Required
@@ -122,6 +129,7 @@ class Protocol(TomlTable):
     title: Required
     question: Required
     notes: Prose = ""
+    replicates: Original | None = None
     pilots: list[Pilot] = []
     checks: Checks | None = None
     runs: dict[str, Group] = Field(min_length=1)
