@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,9 @@ class Member(NamedTuple):
         if self.run and self.run.status != "diverged":
             return max(self.run.steps, 1) + 1e-9, math.inf
         return 1, math.inf
+
+    def without(self, keys: Sequence[str]) -> "Member":
+        return Member({k: v for k, v in self.settings.items() if k not in keys}, self.run)
 
 
 def pair_up(control: Sequence[Member], treated: Sequence[Member]) -> list[tuple[int, int]]:
@@ -56,6 +61,28 @@ def pair_up(control: Sequence[Member], treated: Sequence[Member]) -> list[tuple[
 
     first, second = places(control, "control"), places(treated, "treated")
     return [(first[label], second[label]) for label in first if label in second]
+
+
+def tuned_places(arm: Sequence[Member], keys: Sequence[str]) -> list[int]:
+    """For each seed, its run at the values of `keys` that have the lowest median t_gen elsewhere.
+
+    A seed has no say in its own choice, so that picking the best of many flatters neither arm.
+    """
+    cells: dict[str, dict[Hashable, int]] = {}
+    for place, member in enumerate(arm):
+        cell = cells.setdefault(str([member.settings.get(key) for key in keys]), {})
+        if cell.setdefault(tuple(map(member.settings.get, SEED_KEYS)), place) != place:
+            raise InputError(f"An arm's runs differ in more than the seed and {', '.join(keys)}.")
+    seeds = {frozenset(cell) for cell in cells.values()}
+    shared = next(iter(seeds), frozenset())
+    if len(seeds) > 1 or len(shared) == 1:
+        raise InputError("Tuning needs the same seeds in every cell of an arm, and two or more.")
+
+    def without(seed: Hashable, name: str) -> tuple[float, str]:
+        times = [arm[place].span[1] for other, place in cells[name].items() if other != seed]
+        return median(times), name
+
+    return sorted(cells[min(cells, key=partial(without, seed))][seed] for seed in shared)
 
 
 def compare_pairs(pairs: Sequence[tuple[Member, Member]]) -> dict[str, float]:

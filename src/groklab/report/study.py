@@ -24,9 +24,11 @@ from groklab.report.blocks import (
 )
 from groklab.report.curves import MAX_PLOTTED_RUNS, curves_figure
 from groklab.report.figure_files import curve_data, fit_data, with_files
+from groklab.report.figures import PAGE
 from groklab.report.fits import can_draw, fits_figure
 from groklab.report.held_out import held_out_blocks
 from groklab.report.methods import methods_blocks
+from groklab.report.phases import phase_figure
 from groklab.report.text import check_table, ratio_text
 from groklab.runs.run import SHORT_ID, Run
 from groklab.runs.tables import MISSING, TextTable, cell_table, quantity_text
@@ -121,6 +123,9 @@ def _part(
         members = group_runs(protocol.runs[group["name"]], runs)
         yield Heading(f"{group['name']}: {len(members)} of {group['n']} runs", 3)
         yield Paragraph(group["description"])
+        if (keys := protocol.runs[group["name"]].phase) and not group["n_missing"]:
+            caption = f"What becomes of the runs in {group['name']}."
+            yield Picture(partial(phase_figure, members, *keys, PAGE), caption)
         if len(group["cells"]) > MAX_LISTED_CELLS:
             counts = Counter(run.status for run in members).most_common()
             outcomes = ", ".join(f"{count} {status}" for status, count in counts)

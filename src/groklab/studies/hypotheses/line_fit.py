@@ -1,4 +1,4 @@
-"""The statistic that fits a line, in which a censored run is a bound."""
+"""The statistics that fit lines, in which a censored run is a bound."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from groklab.analysis.censored import ABOVE, BELOW, EXACT, fit_line
+from groklab.errors import InputError
 from groklab.studies.hypotheses.formulas import compile_formula, names_in
 from groklab.studies.hypotheses.measurement import Formula, Measurement, TomlTable, values_of
 from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
@@ -85,3 +86,33 @@ class LineFit(TomlTable):
         per_run |= {"side": sides} if sides.any() else {}
         exact = dict.fromkeys(("r2", "spearman"), defined & (sides == EXACT))
         return Measurement(figures, defined, per_run, resting_on=exact)
+
+
+class SlopeChange(TomlTable):
+    """The slope of the runs from x = `at` upwards, less that of the others. A convex y gains."""
+
+    kind: Literal["slope_change"]
+    x: Formula
+    y: Formula
+    at: float
+
+    figures: ClassVar = ("change", "standard_error", "slope_below", "slope_above")
+
+    def describe(self) -> str:
+        return f"the slope of {self.y} against {self.x}, from below {self.at:g} to above"
+
+    def measure(self, runs: Sequence[Quantities]) -> Measurement:
+        x, (y, sides) = values_of(self.x, runs), bounded_values(self.y, runs)
+        halves = x < self.at, x >= self.at
+        is_planned = runs[0].run is None and np.isfinite(x).all()
+        if is_planned and any(half.sum() < 3 or not np.ptp(x[half]) for half in halves):
+            raise InputError(
+                f"each side of at = {self.at:g} needs three runs or more, "
+                f"with different values of {self.x}."
+            )
+        defined = np.isfinite(x) & np.isfinite(y)
+        below, above = (fit_line(*(v[defined & half] for v in (x, y, sides))) for half in halves)
+        error = math.hypot(below.standard_error, above.standard_error)
+        found = above.slope - below.slope, error, below.slope, above.slope
+        figures = dict(zip(self.figures, map(float, found), strict=True))
+        return Measurement(figures, defined, {"x": x, "y": y, "side": sides})

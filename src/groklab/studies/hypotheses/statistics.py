@@ -10,17 +10,18 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import (
+    AfterValidator,
     Field,
     model_validator,
 )
 
 from groklab.analysis import pairing
-from groklab.config.keys import KEYS, SEED_KEYS, PossibleNames
+from groklab.config.keys import KEYS, SEED_KEYS, PossibleNames, possible_key
 from groklab.errors import InputError
 from groklab.plugins.calling import blamed_on
 from groklab.plugins.constants import source_hash
 from groklab.studies.hypotheses.formulas import columns_in, compile_formula
-from groklab.studies.hypotheses.line_fit import LineFit
+from groklab.studies.hypotheses.line_fit import LineFit, SlopeChange
 from groklab.studies.hypotheses.measurement import Formula, Measurement, TomlTable, values_of
 from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
 from groklab.theories.scoring.noise import within_cells
@@ -127,6 +128,7 @@ class Paired(TomlTable):
 
     kind: Literal["paired"]
     treated: Formula
+    tuned: list[Annotated[str, AfterValidator(possible_key)]] = []  # each arm gets its best values
 
     figures: ClassVar = pairing.FIGURES
 
@@ -136,12 +138,19 @@ class Paired(TomlTable):
         return self
 
     def describe(self) -> str:
-        return f"t_gen where {self.treated}, over t_gen of the same seed where not"
+        tuned = f", with {' and '.join(self.tuned)} tuned on other seeds" if self.tuned else ""
+        return f"t_gen where {self.treated}, over t_gen of the same seed where not{tuned}"
 
     def measure(self, runs: Sequence[Quantities]) -> Measurement:
         is_treated = abs(values_of(self.treated, runs)) > 0
         members = [pairing.Member(run.settings, run.run) for run in runs]
         control, treated = (np.flatnonzero(is_treated == side) for side in (False, True))
+        if self.tuned:
+            control, treated = (
+                arm[pairing.tuned_places([members[i] for i in arm], self.tuned)]
+                for arm in (control, treated)
+            )
+            members = [member.without(self.tuned) for member in members]
         arms = ([members[i] for i in arm] for arm in (control, treated))
         untrained = runs[0].run is None
         found = pairing.pair_up(*arms) if untrained or (len(control) and len(treated)) else []
@@ -150,7 +159,12 @@ class Paired(TomlTable):
         pairs = [(control[i], treated[j]) for i, j in found]
         figures = pairing.compare_pairs([(members[i], members[j]) for i, j in pairs])
         bounds = (figures["ratio_min"], figures["ratio_max"]) if pairs else None
-        return Measurement(figures, np.isin(np.arange(len(runs)), pairs), bounds=bounds)
+        is_paired = np.isin(np.arange(len(runs)), pairs)
+        if self.tuned and pairs:  # the other runs have served, in the tuning
+            return Measurement(
+                figures, np.ones(len(runs), bool), {"chosen": 1.0 * is_paired}, bounds
+            )
+        return Measurement(figures, is_paired, bounds=bounds)
 
 
 class OfTheory(TomlTable):
@@ -259,7 +273,16 @@ class Custom(TomlTable):
 
 
 Statistic = Annotated[
-    LineFit | Ratio | Count | Summary | Scatter | Paired | TheoryScore | Coverage | Custom,
+    LineFit
+    | SlopeChange
+    | Ratio
+    | Count
+    | Summary
+    | Scatter
+    | Paired
+    | TheoryScore
+    | Coverage
+    | Custom,
     Field(discriminator="kind"),
 ]
 

@@ -39,6 +39,7 @@ class Group(TomlTable):
     settings: dict[str, Any] = {}
     cases: list[dict[str, Any]] = []  # each overrides `settings`; the group is their union
     published: dict[str, list[float]] = {}  # a figure per cell, shown beside ours
+    phase: tuple[str, str] | None = None  # two swept keys, for a phase diagram in the report
 
     @model_validator(mode="before")
     @classmethod
@@ -65,6 +66,12 @@ class Group(TomlTable):
                 raise unknown("published figure", name, AVERAGED)
             if len(figures) != len(cells):
                 raise ValueError(f"published.{name} needs a figure for each of {len(cells)} cells")
+        if self.phase:
+            keys = {key for config in configs for key in config.settings} - set(SEED_KEYS)
+            swept = {key for key in keys if len({c.settings.get(key) for c in configs}) > 1}
+            if sorted(key.lower() for key in self.phase) != sorted(swept):
+                found = ", ".join(sorted(swept)) or "none"
+                raise ValueError(f"phase must name the group's two swept keys. It sweeps {found}")
         return self
 
     @cached_property
