@@ -14,7 +14,7 @@ from groklab.api.prediction import (
 )
 from groklab.api.recorder import Recorder
 from groklab.api.searching import find
-from groklab.api.study import Study, replicate
+from groklab.api.study import Study, list_gallery, replicate
 from groklab.api.training import check, list_tasks, presets, sweep, train
 from groklab.errors import GroklabError, InputError, Refusal
 from groklab.networks.network import Network
@@ -57,6 +57,7 @@ __all__ = [
     "find",
     "fit_theory",
     "import_logs",
+    "list_gallery",
     "list_tasks",
     "list_theories",
     "logits",

@@ -1,9 +1,12 @@
 """Pre-registered studies, from Python."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from groklab.api.training import as_table
 from groklab.engine.backend import Device
 from groklab.errors import GroklabError
 from groklab.files import user_path
@@ -19,11 +22,16 @@ from groklab.studies.held_out.drawing import draw_held_out
 from groklab.studies.held_out.freezing import freeze_theory
 from groklab.studies.locks.chain import lock_protocol, protocol_lock
 from groklab.studies.locks.timestamps import check_authority, stamp, token_path
-from groklab.studies.protocol.folder import PROTOCOL, Folder, copy_bundled, start_study
+from groklab.studies.protocol.folder import PROTOCOL, Folder, copy_bundled
+from groklab.studies.protocol.gallery import gallery_rows, require_extras
+from groklab.studies.protocol.starting import start_study
 from groklab.studies.report_seals import check_amendments, check_ledger, earlier_results
 from groklab.studies.results import study_results
 from groklab.studies.verification import Verification, verify_study
 from groklab.sweeps.pools import Hardware
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Study:
@@ -124,8 +132,14 @@ class Study:
         return f"Study({str(self.path)!r})"
 
 
+def list_gallery() -> pd.DataFrame:
+    """The published results that `replicate` reruns, with the time and extras of each."""
+    return as_table(gallery_rows())
+
+
 def replica_of(name: str, out: str | Path | None) -> Study:
     study = Study(out or name.lower())
+    require_extras(name)
     copy_bundled(name, Folder(study.path))
     return study
 

@@ -9,9 +9,12 @@ from typer import Argument, Exit, Option, Typer
 from groklab.api.study import Study, replica_of
 from groklab.cli.options import AsJson, Jobs, OnDevice, Scheduler
 from groklab.cli.output import exit_if_crashed, print_json, print_table, tell
-from groklab.report.study import verdict_table
+from groklab.report.study import published_table, verdict_table
+from groklab.runs.tables import TextTable
 from groklab.studies.locks.chain import awaited_lock
 from groklab.studies.protocol.folder import Folder, bundled_names
+from groklab.studies.protocol.gallery import gallery_rows
+from groklab.studies.protocol.starting import plugin_copies
 
 app = Typer()
 study = Typer(no_args_is_help=True)
@@ -38,6 +41,8 @@ def init(
     path = Study.init(folder, source).path
     command = f"groklab study lock {shlex.quote(str(path))}"
     print(f"Edit {Folder(path).protocol_path}, then run `{command}`.")
+    for copy in plugin_copies(Folder(path)):
+        print(f"{copy} is a copy of its plug-ins. Its last lines say how to use it instead.")
 
 
 @study.command()
@@ -126,6 +131,9 @@ def report(folder: StudyPath, as_json: AsJson = False) -> None:
     for hypothesis in results["hypotheses"]:
         if hypothesis["reason"]:
             print(f"{hypothesis['name']}: {hypothesis['reason']}")
+    if "replicates" in results:
+        print()
+        print_table(published_table(results), wrap=True)
     return print(f"\nReport: {Folder(chosen.path).html_path}")
 
 
@@ -150,9 +158,26 @@ def verify(
         raise Exit(1)
 
 
+def _list_gallery(as_json: bool) -> None:
+    entries = gallery_rows()
+    if as_json:
+        return print_json(entries)
+    rows = [[e["name"], e["result"], f"{e['minutes']:g}", ", ".join(e["extras"])] for e in entries]
+    others = [name for name in bundled_names() if all(name != e["name"] for e in entries)]
+    note = (
+        "Minutes are on two cores. An extra comes with: pip install 'groklab[EXTRA]'\n"
+        "`groklab replicate NAME` runs one. `groklab study init FOLDER --from NAME` copies it.\n"
+        f"groklab's own studies run in the same way: {', '.join(others)}."
+    )
+    return print_table(TextTable(["name", "result", "minutes", "extras"], rows, note), wrap=True)
+
+
 @app.command()
 def replicate(
-    name: Annotated[str, Argument(metavar="NAME", help=f"One of: {BUNDLED}.")],
+    name: Annotated[
+        str | None,
+        Argument(metavar="[NAME]", help=f"One of: {BUNDLED}. Without one, the gallery is listed."),
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The new folder. Default: ./NAME.")
     ] = None,
@@ -162,8 +187,10 @@ def replicate(
     as_json: AsJson = False,
 ) -> None:
     """Take a bundled study from its protocol to a report."""
+    if name is None:
+        return _list_gallery(as_json)
     replica = replica_of(name, out)
     runs = replica.run(jobs=jobs, device=device, client=scheduler)
     tell("Writing the report.")
     report(replica.path, as_json)
-    exit_if_crashed(runs)
+    return exit_if_crashed(runs)

@@ -1,5 +1,6 @@
 """The plug-ins that ship with groklab. Each is imported when its name is first asked for."""
 
+import re
 from collections.abc import Callable
 from importlib import import_module
 from importlib.resources import files
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from groklab.plugins.calling import blamed_on
 
 PACKAGE = "groklab.gallery"
+OWN_PREFIX = "my_"  # a copy registers other names, so that no lock can mistake one for the other
 
 
 class Shipped(NamedTuple):
@@ -42,13 +44,26 @@ def shipped_in(section: str) -> dict[str, Shipped]:
     return {plugin.name: plugin for plugin in SHIPPED if plugin.section == section}
 
 
-def as_own_file(module: str) -> str | None:
-    """A module's source with the calls that register it, as a file for --plugin."""
-    calls = [
-        f'groklab.register_{plugin.section}("{plugin.name}", {plugin.attribute})\n'
+def _is_named(name: str, text: str) -> bool:
+    return bool(re.search(rf"""["']{name}["'.]""", text))
+
+
+def uses_own_names(protocol: str) -> bool:
+    return any(_is_named(OWN_PREFIX + plugin.name, protocol) for plugin in SHIPPED)
+
+
+def _editable_copy(module: str) -> str:
+    source = (files(PACKAGE) / f"{module}.py").read_text(encoding="utf-8")
+    calls = (
+        f'groklab.register_{plugin.section}("{OWN_PREFIX}{plugin.name}", {plugin.attribute})\n'
         for plugin in SHIPPED
         if plugin.module == module
-    ]
-    if not calls:
-        return None
-    return f"{(files(PACKAGE) / f'{module}.py').read_text(encoding='utf-8')}\n\n{''.join(calls)}"
+    )
+    hint = "# To use this copy, put these names in study.toml and give this file as --plugin."
+    return f"{source}\n\n{hint}\n{''.join(calls)}"
+
+
+def editable_copies(protocol: str) -> dict[str, str]:
+    """By file name, the code of the plug-ins that a protocol's text names, ready for --plugin."""
+    modules = {plugin.module for plugin in SHIPPED if _is_named(plugin.name, protocol)}
+    return {f"{module}.py": _editable_copy(module) for module in sorted(modules)}

@@ -69,7 +69,8 @@ def verdict_table(results: Document) -> TextTable:
     return TextTable(["hypothesis", "verdict", "result", "rule", "runs", "undefined"], rows)
 
 
-def _finding(result: Document) -> Finding:
+def _figures_text(result: Document) -> str:
+    """The figure that the rule judges, and then the others."""
     shown = {result["figure"], "standard_error" if result["figure"] == "slope" else ""}
     names = {"r2": "R²", "spearman": "Spearman"}
     others = [
@@ -77,13 +78,22 @@ def _finding(result: Document) -> Finding:
         for name, value in result["figures"].items()
         if name not in shown
     ]
+    return ", ".join([result_text(result), *others])
+
+
+def published_table(results: Document) -> TextTable:
+    rows = [[h["name"], _figures_text(h), h["published"] or MISSING] for h in results["hypotheses"]]
+    return TextTable(["hypothesis", "ours", "published"], rows)
+
+
+def _finding(result: Document) -> Finding:
     counts = ", ".join(f"{result[f'n_{k}']} {k}" for k in ("undefined", "censored", "missing"))
     if result["n_imported"]:
         counts += f". {result['n_imported']} were imported: groklab did not see them trained"
     undefined = [run for run in result["runs"] if not run["defined"]]
     named = [f"{run['id'][:SHORT_ID]} ({run['status']})" for run in undefined[:MAX_NAMED_RUNS]]
     facts = {
-        "Ours": f"{', '.join([result_text(result), *others])} ({result['measures']})",
+        "Ours": f"{_figures_text(result)} ({result['measures']})",
         "Published": result["published"],
         "Rule": result["rule"],
         "Runs": f"{result['n']}, of which {counts}",

@@ -17,6 +17,7 @@ from groklab.studies.locks.rehearsal import rehearse
 from groklab.studies.locks.witnesses import plugin_witnesses, statistic_witnesses
 from groklab.studies.protocol.folder import Folder
 from groklab.studies.protocol.schema import Protocol
+from groklab.studies.protocol.starting import refuse_unused_edits
 
 
 def custom_statistics(protocol: Protocol) -> list[Custom]:
@@ -46,6 +47,7 @@ def lock_protocol(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         raise InputError(
             f"{folder.protocol_path}: hypotheses: all are exploratory, so none can be locked."
         )
+    refuse_unused_edits(folder)
     rehearse(protocol)
     statistics = {custom.name: custom.source_hash() for custom in custom_statistics(protocol)}
     configs = protocol.confirmatory_configs()

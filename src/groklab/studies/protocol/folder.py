@@ -15,7 +15,6 @@ PROTOCOL = "study.toml"
 LOCK_KINDS = ("protocol", "freeze", "draw")
 _SHIPPED = Path(__file__).parents[2] / "bundled" / "studies"  # a checkout has studies/ instead
 _BUNDLED = _SHIPPED if _SHIPPED.is_dir() else Path(__file__).parents[4] / "studies"
-_TEMPLATE = Path(__file__).with_name("template.toml")
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,10 @@ class Folder:
         return self.path / "report" / "report.md"
 
 
+def bundled_file(name: str) -> Path:
+    return _BUNDLED / name
+
+
 def bundled_names() -> list[str]:
     return sorted(path.parent.name for path in _BUNDLED.glob(f"*/{PROTOCOL}"))
 
@@ -91,15 +94,6 @@ def earlier_studies(folder: Folder) -> list[Folder]:
     return [
         study if study.protocol_path.exists() else bundled(name) for name, study in beside.items()
     ]
-
-
-def start_study(folder: Folder, source: str | None) -> None:
-    """Write a protocol to edit: the commented template, or a bundled study's without its locks."""
-    original = bundled(source).protocol_path if source else _TEMPLATE
-    check_folder(folder.path)
-    if folder.protocol_path.exists():
-        raise InputError(f"{folder.protocol_path} already exists. Choose another folder.")
-    write_atomically(folder.protocol_path, original.read_bytes())
 
 
 def copy_bundled(name: str, folder: Folder) -> None:
