@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from groklab.errors import InputError
 from groklab.studies.hypotheses.formulas import compile_formula
-from groklab.studies.hypotheses.line_fit import LineFit
+from groklab.studies.hypotheses.line_fit import LineFit, SlopeChange
 from groklab.studies.hypotheses.quantities import Quantities
 from groklab.studies.hypotheses.rules import Rule
-from groklab.studies.hypotheses.statistics import Count, Ratio, Summary
+from groklab.studies.hypotheses.statistics import Count, Paired, Ratio, Summary
 from groklab.studies.hypotheses.verdicts import judge
 from groklab.studies.protocol.folder import bundled
 from tests.helpers import config_of, make_run, make_trace
@@ -168,3 +168,58 @@ def test_formulas(text, expected):
 def test_anything_else_is_refused(text):
     with pytest.raises(InputError):
         compile_formula(text, ["a"])(partial(dict.get, {"a": 1}))
+
+
+def test_a_change_of_slope_is_the_difference_of_two_fits():
+    random, x = np.random.RandomState(0), np.arange(12.0)
+    y = np.abs(x - 6) * 2 + random.normal(size=12)
+    change = SlopeChange(kind="slope_change", x="w_0", y="t_gen", at=6)
+    below, above = (sm.OLS(y[s], sm.add_constant(x[s])).fit() for s in (x < 6, x >= 6))
+    slopes, error = (below.params[1], above.params[1]), math.hypot(below.bse[1], above.bse[1])
+    found = change.measure(runs_with(w_0=x, t_gen=y)).figures
+    assert list(found.values()) == pytest.approx([slopes[1] - slopes[0], error, *slopes])
+
+
+def test_a_change_of_slope_needs_planned_runs_on_both_sides():
+    planned = [Quantities({"task.p": p}) for p in (5, 7, 11, 13, 13, 13)]
+    with pytest.raises(InputError, match="each side of at = 12"):
+        SlopeChange(kind="slope_change", x="task.p", y="t_gen", at=12).measure(planned)
+
+
+def tuned(t_gen):
+    """`t_gen` has a list over seeds for each optimiser and rate. None is censored at step 100."""
+    runs = [
+        Quantities(
+            {"optimizer.name": name, "optimizer.lr": lr, "seed": seed},
+            SimpleNamespace(t_gen=step, steps=100, status="memorised"),
+        )
+        for (name, lr), steps in t_gen.items()
+        for seed, step in enumerate(steps)
+    ]
+    paired = Paired(kind="paired", treated="optimizer.name == 'muon'", tuned=["Optimizer.LR"])
+    return paired.measure(runs)
+
+
+def test_tuned_arms_each_get_their_own_best_setting():
+    found = tuned(
+        {
+            ("adamw", 1): [10, 10, 10],
+            ("adamw", 2): [None, None, 5],
+            ("muon", 1): [90, 90, 90],
+            ("muon", 2): [20, 30, 40],
+        }
+    )
+    assert (found.figures["ratio"], found.figures["slower"]) == (3, 3)
+    assert found.per_run["chosen"].tolist() == [1] * 3 + [0] * 6 + [1] * 3
+    assert found.defined.all()
+
+
+def test_a_seed_has_no_say_in_its_own_tuning():
+    found = tuned({("adamw", 1): [10, 10], ("muon", 1): [5, 50], ("muon", 2): [50, 5]})
+    assert found.figures["ratio"] == 5
+
+
+@pytest.mark.parametrize("seeds", [([1], [1]), ([1, 2], [1, 2, 3])])
+def test_tuning_needs_the_same_seeds_in_each_cell(seeds):
+    with pytest.raises(InputError, match="same seeds"):
+        tuned({("adamw", 1): seeds[0], ("adamw", 2): seeds[1], ("muon", 1): seeds[0]})
