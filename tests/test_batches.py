@@ -1,14 +1,20 @@
 """The GPU's path, on the CPU: runs of one shape trained together under vmap."""
 
+import jax
 import pytest
 
 import groklab
 from groklab.api.training import configs_of
 from groklab.engine.jax_backend import backend
+from groklab.engine.jax_backend.objective import Objective, rows_of
 from groklab.engine.jax_backend.program import Program
 from groklab.engine.loop import Loop, advance
+from groklab.models import layers
+from groklab.models.initial import initial_weights
 from groklab.runs.run import columns_of
 from groklab.sweeps import pools, worker
+from groklab.tasks.build import split_data
+from tests.compiling import quick_jit
 from tests.helpers import TINY, assert_close, cli, config_of, on_each_slice
 
 EXACT = "train.precision=float64"
@@ -54,6 +60,23 @@ def test_runs_in_a_batch_follow_their_single_selves(specs):
         assert_same_trace(end.trace, alone.trace)
         first = next(iter(alone.arrays))
         assert_close(end.arrays[first], alone.arrays[first], 1e-9)
+
+
+@pytest.mark.parametrize("specs", [TINY, TRANSFORMER, (*TRANSFORMER, "model.norm=pre")])
+def test_one_hot_products_give_what_lookups_give(monkeypatch, specs):
+    config = config_of(*specs)
+    objective = Objective.of(config, None)
+    weights = {k: v.astype("float32") for k, v in initial_weights(config, objective.model).items()}
+    rows = rows_of(split_data(config).train, "float32")
+    programs, results = [], []
+    for on_gpu in (False, True):
+        monkeypatch.setattr(layers, "_prefers_products", lambda on_gpu=on_gpu: on_gpu)
+        function = quick_jit(lambda weights, rows: objective.score_and_gradient(weights, rows))
+        programs.append(function.lower(weights, rows).as_text())
+        results.append(jax.tree.leaves(function(weights, rows)))
+    assert ["scatter" in program for program in programs] == [True, False]
+    for looked_up, multiplied in zip(*results, strict=True):
+        assert_close(multiplied, looked_up, 1e-4)
 
 
 def test_runs_at_different_steps_share_a_batch_and_finished_ones_retire():

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from groklab.models.layers import ACTIVATIONS
+from groklab.models.layers import ACTIVATIONS, summed_rows
 
 
 class Fold(NamedTuple):
@@ -33,8 +33,7 @@ def fold_outputs(fold: Fold, index: Array, activation: str) -> Array:
     def lookup(table: Array, bias: Array) -> Array:
         if not table.size:
             return bias
-        terms = table[index] * fold.coef[..., None] if fold.coef.size else table[index]
-        return bias + terms.sum(axis=1)
+        return bias + summed_rows(table, index, fold.coef if fold.coef.size else None)
 
     hidden = ACTIVATIONS[activation](lookup(fold.table, fold.bias))
     return hidden @ fold.readout + lookup(fold.skip, fold.out_bias)

@@ -8,7 +8,7 @@ from jax import Array
 
 from groklab.models.architecture import Architecture
 from groklab.models.fold import Fold, position_index
-from groklab.models.layers import ACTIVATIONS, Weights, bias_of, product
+from groklab.models.layers import ACTIVATIONS, Weights, bias_of, product, summed_rows
 
 
 class Kernel(Protocol):
@@ -69,6 +69,9 @@ class Pass:
 
     def slots(self, operands: Array) -> Array:
         return position_index(operands, self.model.tokens)
+
+    def summed_rows(self, table: Array, index: Array) -> Array:
+        return summed_rows(table, index)
 
     def plain_fold(self, table: Array, hidden: str, readout: str) -> Fold:
         """The fold of one hidden layer with no attention and no skip path."""

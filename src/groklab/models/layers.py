@@ -9,6 +9,8 @@ from jax import Array
 
 Weights = dict[str, Array]
 
+MAX_ONE_HOT = 8192  # rows of a table
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: jnp.where(x <= 0, 0, x),  # XLA's maximum can swallow a NaN
     "gelu": partial(jax.nn.gelu, approximate=False),
@@ -34,6 +36,22 @@ def _product_gradients(saved: tuple[Array, Array], d_out: Array) -> tuple[Array,
 
 
 product.defvjp(lambda x, matrix: (x @ matrix, (x, matrix)), _product_gradients)
+
+
+def summed_rows(table: Array, index: Array, coef: Array | None = None) -> Array:
+    """Σ coef · table[index], over the last axis of `index`.
+
+    The gradient of a lookup is a scatter, which a GPU is very slow to add up in a fixed order. It
+    multiplies by one-hot rows instead.
+    """
+    is_product = _prefers_products() and len(table) <= MAX_ONE_HOT
+    terms = jax.nn.one_hot(index, len(table), dtype=table.dtype) if is_product else table[index]
+    total = (terms if coef is None else terms * coef[..., None]).sum(axis=-2)
+    return total @ table if is_product else total
+
+
+def _prefers_products() -> bool:
+    return jax.default_backend() != "cpu"
 
 
 def bias_of(weights: Weights, name: str) -> Array:

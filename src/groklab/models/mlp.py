@@ -43,7 +43,7 @@ def _token_mlp(
 ) -> ModelEntry:
     """`table` gives what each (position, token) adds to the first hidden layer."""
     return replace(
-        _mlp(parameters, lambda net, operands: table(net)[net.slots(operands)].sum(axis=1)),
+        _mlp(parameters, lambda net, rows: net.summed_rows(table(net), net.slots(rows))),
         reads_tokens=True,
         folds=lambda model: model.layers == 1,
         fold=lambda net, rows: (net.plain_fold(table(net), "hidden0", "readout"), net.slots(rows)),

@@ -2,11 +2,9 @@
 
 import platform
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from groklab.config.schema import Config
@@ -32,7 +30,7 @@ MEMORY_SHARE = 0.7  # of JAX's pool. The rest is for the allocator's gaps, and f
 COPIES_OF_STATE = 2  # beside the batch's own: each lane's, and one in the making
 
 
-class _RunOnDevice(NamedTuple):
+class _Lane(NamedTuple):
     state: State
     rates: Rates
     train: Rows
@@ -56,12 +54,12 @@ def _device_name(wanted: Device) -> str:
     return f"{device.platform} ({device.device_kind})" if device.platform != "cpu" else CPU
 
 
-def _stacked(trees: Sequence[Any], stack: Any) -> Any:
+def _stacked(trees: Sequence[Any]) -> Any:
     """The last is repeated up to a power of two, since each new size is a new program."""
     if len(trees) == 1:
         return trees[0]
     padding = [trees[-1]] * (2 ** (len(trees) - 1).bit_length() - len(trees))
-    return jax.tree.map(lambda *leaves: stack(leaves), *trees, *padding)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees, *padding)
 
 
 class JaxBackend:
@@ -79,9 +77,10 @@ class JaxBackend:
             first = self._lane(configs[0], states[0])
             self.lanes = self._capacity(first, len(configs))
             others = map(self._lane, configs[1 : self.lanes], states[1:])
-            self._state, self._rates, self._train, self._test = _stacked(
-                [first, *others], jnp.stack
-            )
+            # Stacked on the host, since a GPU would compile a program for each array.
+            on_host = jax.tree.map(np.array, _stacked([first, *others]))
+            on_device = jax.device_put(on_host, may_alias=False)
+            self._state, self._rates, self._train, self._test = on_device
             program = self.program if self.lanes == 1 else Vectorised(self.program)
             arguments = self._step_arguments([0] * self.lanes, 0)
             self._take_steps = compiled(program.take_steps, *arguments)
@@ -111,11 +110,11 @@ class JaxBackend:
         return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
     def _on_host(self, tree: Any, lane: int) -> Any:
-        with enable_x64(self._is_x64):
-            own = tree if self.lanes == 1 else jax.tree.map(itemgetter(lane), tree)
-            return jax.tree.map(np.array, own)
+        """JAX keeps the host's copy of a GPU's array, so all lanes share one transfer."""
+        own = ... if self.lanes == 1 else lane
+        return jax.tree.map(lambda leaf: np.array(np.asarray(leaf)[own]), tree)
 
-    def _lane(self, config: Config, arrays: Arrays | None) -> _RunOnDevice:
+    def _lane(self, config: Config, arrays: Arrays | None) -> _Lane:
         data, dtype = split_data(config), config.train.dtype
         self._data.append(data)
         rates, drawn = (
@@ -129,10 +128,9 @@ class JaxBackend:
         if not (config.model.dropout or schedule.batch_size(config.train, len(data.x_train))):
             zero: Any = np.zeros((), dtype)
             state = state._replace(shared=(Score(zero, zero), weights))
-        state = jax.device_put(jax.tree.map(np.array, state), may_alias=False)
-        return _RunOnDevice(state, rates, rows_of(data.train, dtype), rows_of(data.test, dtype))
+        return _Lane(state, rates, rows_of(data.train, dtype), rows_of(data.test, dtype))
 
-    def _capacity(self, lane: _RunOnDevice, wanted: int) -> int:
+    def _capacity(self, lane: _Lane, wanted: int) -> int:
         if wanted == 1 or not (limit := memory_limit()):
             return wanted
         steps = self._batches(0, 0, 0), np.int32(0), np.int32(0)
@@ -158,4 +156,4 @@ class JaxBackend:
 
     def _step_arguments(self, firsts: Sequence[int], count: int) -> tuple[Any, ...]:
         own = [(self._batches(lane, at, count), np.int32(at)) for lane, at in enumerate(firsts)]
-        return self._state, self._rates, self._train, *_stacked(own, np.stack), np.int32(count)
+        return self._state, self._rates, self._train, *_stacked(own), np.int32(count)

@@ -35,7 +35,8 @@ class Rows(NamedTuple):
 def rows_of(examples: Examples, dtype: str) -> Rows:
     inputs, targets = (a.astype(dtype) if a.dtype.kind == "f" else a for a in examples)
     counted: Any = np.ones(len(targets)) if targets.dtype.kind == "f" else targets != IGNORED
-    return Rows(*jax.device_put((inputs, targets, (counted / counted.sum()).astype(dtype))))
+    columns: Any = inputs, targets, (counted / counted.sum()).astype(dtype)
+    return Rows(*columns)
 
 
 class Score(NamedTuple):

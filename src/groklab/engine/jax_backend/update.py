@@ -31,7 +31,7 @@ def rates_of(config: Config, dtype: str) -> Rates:
     }
     steps = {"decay_from": np.int32(changes.decay_from), "norm_from": np.int32(changes.norm_from)}
     whole = steps | {"seed": np.uint32(config.seed)}
-    return jax.device_put({k: np.asarray(v, dtype) for k, v in numbers.items()} | whole)  # type: ignore[no-any-return]
+    return {name: np.asarray(value, dtype) for name, value in numbers.items()} | whole
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ def _features(net: Pass, operands: Array) -> Array:
         x = FirstBlock(net, net.kernel).outputs(operands)
     else:
         tokens = jnp.pad(operands.T, ((0, 1), (0, 0)), constant_values=model.tokens)
-        x = _note(net, "embed", weights["embed"][tokens] + weights["position"][:, None])
+        embedded = net.summed_rows(weights["embed"], tokens[..., None])
+        x = _note(net, "embed", embedded + weights["position"][:, None])
     for layer in range(bool(net.kernel), model.layers):
         block = f"block{layer}"
         is_last = layer == model.layers - 1  # of which only the last position is read
@@ -107,7 +108,8 @@ def fold(net: Pass, operands: Array) -> tuple[Fold, Array]:
     slots = position_index(operands, model.tokens)
 
     probes = (key * (equals @ query)).reshape(d, heads, -1).sum(axis=-1) * (d // heads) ** -0.5
-    scores = (inputs @ probes)[slots]  # [row, position, head]; the score of "=" is 0
+    # [row, position, head]. The score of "=" is 0.
+    scores = net.summed_rows(inputs @ probes, slots[..., None])
     attention = jax.nn.softmax(jnp.pad(scores, ((0, 0), (0, 1), (0, 0))), axis=1)[:, :-1]
     index = slots[..., None] + len(inputs) * jnp.arange(heads, dtype=slots.dtype)
 
