@@ -46,8 +46,8 @@ def assert_same_trace(found, expected):
     "specs",
     [
         (*TINY[:2], "train.steps=12,60", "train.log_every=auto,7", "optimizer.lr=0.01,0.03"),
-        (*TINY, "task.name=firstarg,modadd", "optimizer.lr=0.1", "train.gen_threshold=0.5"),
-        (*TRANSFORMER, "train.batch_size=8", "seed=0..2"),
+        (*TINY, "task.name=firstarg,moddiv", "optimizer.lr=0.1", "train.gen_threshold=0.5"),
+        (*TRANSFORMER, "train.batch_size=8", "task.train_fraction=0.3,0.5,0.8"),
         (*TINY, "model.dropout=0.2", "measure.layer_norms=true", "seed=0,1"),
     ],
 )
@@ -103,6 +103,7 @@ def test_a_batch_is_sized_to_memory(monkeypatch):
         "task.p=11",
         "task.name=cmp",
         "task.name=modsub",
+        "task.train_fraction=0.4",
         "model.activation=gelu",
         "model.init_scale=2",
         "optimizer.name=sgd",

@@ -14,6 +14,7 @@ from groklab.config.schema import Config
 from groklab.engine.backend import Device
 from groklab.engine.kernels import available_kernels, chosen_kernel
 from groklab.engine.loop import Started
+from groklab.engine.schedule import batch_size
 from groklab.errors import GroklabError, InputError, unknown
 from groklab.models.registry import architecture_of
 from groklab.optimisers.entry import RATES
@@ -28,6 +29,7 @@ MAX_THREADS = 8  # a usual model has about ten strips to share out
 # Every slice ends by sending its runs' whole state back, and a GPU's holds hundreds of runs.
 SLICE_SECONDS = {"cpu": 2.0, "gpu": 60.0}
 RUNS_PER_SLICE = {"cpu": 1, "gpu": 512}
+FREE_ROWS = 4096  # up to here any splits share a batch, and past it, those within a factor of two
 
 # A compiled program takes these as arguments. Of the second kind, it must know which are on.
 _FREE_KEYS = (
@@ -162,4 +164,13 @@ def shape_of(config: Config) -> Hashable:
         for key, value in config.settings.items()
         if key.startswith(("optimizer.", "train.", "intervention.")) and key not in _FREE_KEYS
     )
-    return architecture_of(config), outline_of(config.task), fixed
+    return architecture_of(config), _size_class(config), fixed
+
+
+def _size_class(config: Config) -> Hashable:
+    """Splits are padded to the longest, which would change dropout's masks and a plug-in's mean."""
+    _, train, test = outline_of(config.task)
+    if config.model.dropout or config.model.plugin:
+        return train, test
+    batch = batch_size(config.train, train)
+    return batch, batch or (max(train, FREE_ROWS) - 1).bit_length()

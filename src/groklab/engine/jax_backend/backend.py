@@ -12,7 +12,7 @@ from groklab.engine import schedule
 from groklab.engine.backend import Device, NoDeviceError, Scores
 from groklab.engine.jax_backend.compiling import compiled
 from groklab.engine.jax_backend.forward import network_of
-from groklab.engine.jax_backend.objective import Rows, Score, rows_of
+from groklab.engine.jax_backend.objective import Rows, Score, padded, rows_of
 from groklab.engine.jax_backend.program import Program, State, Vectorised
 from groklab.engine.jax_backend.update import rates_of
 from groklab.engine.kernels import kernel_for
@@ -22,7 +22,7 @@ from groklab.models.x64 import enable_x64
 from groklab.networks.network import Network
 from groklab.optimisers.entry import Rates
 from groklab.runs.checkpoint import Arrays
-from groklab.tasks.build import split_data
+from groklab.tasks.build import outline_of, split_data
 from groklab.tasks.dataset import Data
 
 STEPS_PER_CALL = 32
@@ -73,6 +73,7 @@ class JaxBackend:
         self.provenance = jax_provenance(self.program.objective.kernel, name)
         self._configs, self._is_x64 = configs, configs[0].train.dtype == "float64"
         self._data: list[Data] = []
+        self._rows = np.max([outline_of(config.task)[1:] for config in configs], axis=0)
         with enable_x64(self._is_x64):
             first = self._lane(configs[0], states[0])
             self.lanes = self._capacity(first, len(configs))
@@ -128,7 +129,8 @@ class JaxBackend:
         if not (config.model.dropout or schedule.batch_size(config.train, len(data.x_train))):
             zero: Any = np.zeros((), dtype)
             state = state._replace(shared=(Score(zero, zero), weights))
-        return _Lane(state, rates, rows_of(data.train, dtype), rows_of(data.test, dtype))
+        splits = rows_of(data.train, dtype), rows_of(data.test, dtype)
+        return _Lane(state, rates, *map(padded, splits, self._rows))
 
     def _capacity(self, lane: _Lane, wanted: int) -> int:
         if wanted == 1 or not (limit := memory_limit()):

@@ -39,6 +39,13 @@ def rows_of(examples: Examples, dtype: str) -> Rows:
     return Rows(*columns)
 
 
+def padded(rows: Rows, length: int) -> Rows:
+    """With rows that count for nothing, so that splits of several sizes can be stacked."""
+    missing = 0, length - len(rows.labels)
+    columns: Any = (np.pad(column, [missing] + [(0, 0)] * (column.ndim - 1)) for column in rows)
+    return Rows(*columns)
+
+
 class Score(NamedTuple):
     loss: Array
     correct: Array  # rows whose right logit is strictly the largest
