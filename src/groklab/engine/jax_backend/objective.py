@@ -35,7 +35,15 @@ class Rows(NamedTuple):
 def rows_of(examples: Examples, dtype: str) -> Rows:
     inputs, targets = (a.astype(dtype) if a.dtype.kind == "f" else a for a in examples)
     counted: Any = np.ones(len(targets)) if targets.dtype.kind == "f" else targets != IGNORED
-    return Rows(*jax.device_put((inputs, targets, (counted / counted.sum()).astype(dtype))))
+    columns: Any = inputs, targets, (counted / counted.sum()).astype(dtype)
+    return Rows(*columns)
+
+
+def padded(rows: Rows, length: int) -> Rows:
+    """With rows that count for nothing, so that splits of several sizes can be stacked."""
+    missing = 0, length - len(rows.labels)
+    columns: Any = (np.pad(column, [missing] + [(0, 0)] * (column.ndim - 1)) for column in rows)
+    return Rows(*columns)
 
 
 class Score(NamedTuple):
