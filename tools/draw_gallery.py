@@ -6,13 +6,14 @@ Usage: python -m tools.draw_gallery [NAME ...]
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
-from groklab.files import write_atomically
 from groklab.report.figures import (
     COLOURS,
     PAGE,
@@ -36,6 +37,7 @@ from groklab.studies.results import group_runs
 
 FOLDER = Path(__file__).parents[1] / "docs" / "gallery"
 DECAY, FRACTION = "optimizer.weight_decay", "task.train_fraction"
+LEGEND = {"fontsize": 7, "ncols": 4, "handlelength": 1, "columnspacing": 0.8, "borderpad": 0}
 
 Series = Mapping[str, Sequence[Run]]
 
@@ -104,7 +106,7 @@ def fourier_circuit(left: Axes, right: Axes, groups: Series) -> None:
     losses = {"test_loss": "test", "excluded_loss": "excluded", "restricted_loss": "restricted"}
     columns(left, groups["nanda"], losses, "loss")
     left.set(yscale="log", xlim=(30, None))
-    shares = {"test_acc": "test accuracy", "key_waves.explained": "variance in five waves"}
+    shares = {"test_acc": "test accuracy", "key_waves.explained": "five waves' variance"}
     columns(right, groups["nanda"], shares | {"key_waves.pure_neurons": "tuned neurons"}, "share")
     right.set_xlim(left=30)
 
@@ -128,7 +130,8 @@ def data_efficiency(left: Axes, right: Axes, groups: Series) -> None:
         points(left, groups["fractions"], FRACTION, milestone, number, milestone)
     plain_log_ticks(left, "y")
     tidy(left, "training fraction", "step")
-    curves(right, by(FRACTION, groups["fractions"]), "test_acc", "test accuracy")
+    shown = [run for run in groups["fractions"] if run.settings[FRACTION] in (0.35, 0.45, 0.6, 0.8)]
+    curves(right, by(FRACTION, shown, "{:.0%}"), "test_acc", "test accuracy")
     right.set_xlim(left=10)
     with lettering(4):
         save("data-efficiency-phases", phase_figure(groups["diagram"], FRACTION, DECAY, 4))
@@ -177,7 +180,9 @@ DRAWINGS: dict[str, Callable[[Axes, Axes, Series], None]] = {
 
 
 def save(name: str, figure: Figure) -> None:
-    write_atomically(FOLDER / f"{name}.png", figure_bytes(figure, "png", dpi=120))
+    """With few colours, which makes the file a third of the size."""
+    image = Image.open(BytesIO(figure_bytes(figure, "png", dpi=120))).convert("RGB")
+    image.quantize(128, Image.Quantize.FASTOCTREE).save(FOLDER / f"{name}.png", optimize=True)
 
 
 def draw_entry(name: str) -> None:
@@ -188,7 +193,7 @@ def draw_entry(name: str) -> None:
         figure = new_figure(PAGE, 2.4)
         DRAWINGS[name](*figure.subplots(1, 2), groups)
         for axes in figure.axes:
-            axes.legend(fontsize=7)
+            axes.legend(loc="lower left", bbox_to_anchor=(0, 1), **LEGEND)
         save(name, figure)
 
 

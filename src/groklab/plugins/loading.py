@@ -1,4 +1,4 @@
-"""Runs a file that the user named with --plugin. No other file is ever run."""
+"""Runs a file that the user named with --plugin. No other file of theirs is ever run."""
 
 import sys
 from contextlib import redirect_stdout

@@ -162,7 +162,7 @@ class Paired(TomlTable):
         is_paired = np.isin(np.arange(len(runs)), pairs)
         if self.tuned and pairs:  # the other runs have served, in the tuning
             return Measurement(
-                figures, np.ones(len(runs), bool), {"chosen": 1.0 * is_paired}, bounds
+                figures, np.ones(len(runs), bool), {"chosen": is_paired.astype(float)}, bounds
             )
         return Measurement(figures, is_paired, bounds=bounds)
 

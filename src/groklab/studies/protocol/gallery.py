@@ -18,6 +18,6 @@ def gallery_rows() -> list[dict[str, Any]]:
 
 
 def require_extras(name: str) -> None:
-    extras = next((row["extras"] for row in gallery_rows() if row["name"] == name.lower()), [])
+    extras = [x for row in gallery_rows() if row["name"] == name.lower() for x in row["extras"]]
     if missing := [extra for extra in extras if not find_spec(_LIBRARY_OF_EXTRA[extra])]:
         raise InputError(f"{name} needs an extra: pip install 'groklab[{','.join(missing)}]'")
