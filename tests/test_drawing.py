@@ -12,7 +12,7 @@ from groklab.config.schema import TaskConfig
 from groklab.runs.store import writable
 from groklab.studies.documents import hashed, read_document, write_document
 from groklab.studies.evidence.running import registering_locks
-from groklab.studies.held_out import drawing, freezing
+from groklab.studies.held_out import freezing
 from groklab.studies.locks import chain as locks
 from groklab.studies.protocol.folder import Folder
 from groklab.tasks.relabelling import KnownFamilies
@@ -94,8 +94,8 @@ def few_theories(monkeypatch):
     monkeypatch.setitem(registry.THEORIES, "hasty", HASTY)
     rivals = {name: registry.THEORIES[name] for name in ("constant", "clock", "hasty")}
     monkeypatch.setattr(freezing, "THEORIES", rivals)
-    for module in (drawing, locks):  # test_generator.py covers the real one, which takes seconds
-        monkeypatch.setattr(module, "generator_fingerprint", lambda: "the same")
+    # test_generator.py covers the real one, which takes seconds.
+    monkeypatch.setattr(locks, "generator_fingerprint", lambda: "the same")
 
 
 def clockwork(config):
@@ -181,7 +181,7 @@ def test_a_draw_refuses_before_the_freeze_and_under_other_code(monkeypatch):
     assert "study freeze" in cli("study", "draw", "study").err
     fill(study, clockwork).freeze()
     with monkeypatch.context() as patch:
-        patch.setattr(drawing, "generator_fingerprint", lambda: "another")
+        patch.setattr(locks, "generator_fingerprint", lambda: "another")
         assert "not the one that was locked" in cli("study", "draw", "study").err
     monkeypatch.setitem(registry.THEORIES, "hasty", replace(HASTY, cost_share=0.9))
     assert "hasty is not registered as it was" in cli("study", "draw", "study").err

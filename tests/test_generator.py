@@ -16,7 +16,6 @@ from groklab.tasks.build import build_table
 from groklab.tasks.generator import KINDS, new_families
 from groklab.tasks.relabelling import KnownFamilies, canonical_hash, canonical_task
 from groklab.tasks.table import Table, all_operands
-from tests.helpers import ROOT
 from tools import grow_corpus
 
 
@@ -103,6 +102,8 @@ def test_a_seed_gives_the_runs_that_locks_rely_on(families):
     assert digest([to_config(run).id for run in runs])[:16] == "c3715a2c31ba406f"
 
 
-def test_the_field_corpus_is_the_start_of_its_seeded_order():
-    stored = {path.stem for path in (ROOT / grow_corpus.STORE).glob("*.jsonl")}
-    assert {config.id for config in itertools.islice(grow_corpus.corpus(), 30)} <= stored
+def test_a_round_of_the_corpus_takes_what_is_least_known_for_its_cost():
+    known, candidates = np.zeros((5, 1)), np.array([[0.0], [9.0], [9.1], [-9.0], [-9.1]])
+    costs = np.array([1, 1, 1, 1, 50])
+    order = grow_corpus.most_telling(known, candidates, costs, np.ones(5), reach=3)
+    assert {next(order), next(order)} in ({1, 3}, {2, 3})

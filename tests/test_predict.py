@@ -9,7 +9,8 @@ import groklab
 from groklab.runs.store import writable
 from groklab.studies.locks.chain import commitments
 from groklab.studies.protocol.folder import Folder
-from groklab.theories.answering.predicting import predict_from_config, shipped, shipped_theory
+from groklab.theories.answering.predicting import predict_from_config, shipped_theory
+from groklab.theories.answering.shipped import shipped
 from groklab.theories.registry import BUILT_IN
 from tests.helpers import ROOT, cli, config_of
 from tests.synthetic import run_generalising_at
@@ -37,18 +38,16 @@ def test_a_prediction_has_its_interval_budget_and_record():
     specs = ("transformer", "task.p=59", "optimizer.weight_decay=0.3")
     found = cli("predict", *specs, "--json").json
     assert found["interval"][0] < found["t_gen"] < found["interval"][1] < found["budget"] / 1.35
-    assert (found["theory"], found["refused"]) == ("cycle3-law", None)
-    assert (
-        f"{found['held_out']['share']:.0%} of {found['held_out']['n']}"
-        in cli("predict", *specs).out
-    )
+    assert (found["theory"], found["refused"]) == ("cycle4", None)
+    assert "{share:.0%} of {n:,}".format(**found["held_out"]) in cli("predict", *specs).out
     clock = [groklab.predict(*specs[:n], theory="cycle2-law").t_gen for n in (2, 3)]
     assert clock[0] == pytest.approx(0.3 * clock[1], abs=1)
 
 
 def test_the_drivers_multiply_to_the_ratio_of_two_predictions():
     one, other = (
-        groklab.predict("transformer", s) for s in ("task.name=modmax", "optimizer.lr=3e-4")
+        groklab.predict("transformer", spec, theory="cycle3-law")
+        for spec in ("task.name=modmax", "optimizer.lr=3e-4")
     )
     products = [math.prod(driver["factor"] for driver in found.drivers) for found in (one, other)]
     assert products[0] / products[1] == pytest.approx(one.t_gen / other.t_gen, rel=0.03)
@@ -77,7 +76,10 @@ def test_a_probe_trains_the_runs_own_start_and_may_see_it_generalise():
 
 def test_a_pilot_costs_a_tenth_of_the_predicted_run():
     specs = "mlp", "task.p=17"
-    found, alone = cli("predict", *specs, "--pilot", "--json").json, groklab.predict(*specs)
+    found, alone = (
+        cli("predict", *specs, "--pilot", "--json").json,
+        groklab.predict(*specs, theory="cycle3-law"),
+    )
     pilot = groklab.Store().get(found["trained"][0]).config
     assert (found["theory"], found["probability"]) == ("cycle3-pilot", alone.probability)
     cost = pilot["train"]["steps"] * pilot["model"]["width"] / (alone.t_gen * 256)
@@ -91,14 +93,14 @@ def test_tiers_do_not_mix(flags):
 
 
 def test_the_interval_covers_about_80_percent_with_a_family_left_out():
-    assert 0.7 <= shipped_theory().summary["interval_coverage"] <= 0.9
+    assert 0.7 <= shipped_theory("cycle3-law").summary["interval_coverage"] <= 0.9
 
 
 def test_predict_imports_nothing_slow():
     script = "import groklab, sys; groklab.predict('nanda'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "numpy" in loaded
-    assert not {"jax", "scipy", "pandas", "matplotlib"} & set(loaded)
+    assert not {"jax", "scipy", "sklearn", "lifelines", "pandas", "matplotlib"} & set(loaded)
 
 
 @pytest.mark.parametrize("theory", ["frozen-law", "cycle2-law", "cycle3-law"])
@@ -136,8 +138,46 @@ def test_the_gates(setting, reason, theory):
     ],
 )
 def test_each_departure_from_the_fit_is_warned_of(setting, named):
-    assert named not in " ".join(groklab.predict("transformer").warnings)
-    assert named in " ".join(groklab.predict("transformer", setting).warnings)
+    usual, departing = (
+        groklab.predict("transformer", *specs, theory="cycle3-law") for specs in ([], [setting])
+    )
+    assert named not in " ".join(usual.warnings)
+    assert named in " ".join(departing.warnings)
+
+
+def test_the_default_says_when_a_config_lies_outside_the_corpus():
+    for preset in ("mlp", "transformer", "embedding-mlp", "nanda"):
+        assert not groklab.predict(preset).warnings
+    strange = "model.layers=6", "model.init_scale=30", "model.d_model=16", "optimizer.lr=0.2"
+    warnings = groklab.predict("transformer", *strange).warnings
+    assert "outside the corpus" in warnings[0]
+    assert any("model.layers is 6" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize("preset", ["mlp", "transformer", "embedding-mlp"])
+def test_the_step_diverges_and_the_chance_falls_at_the_critical_fraction(preset):
+    critical = groklab.predict(preset).critical_fraction
+    below, near, far = (
+        groklab.predict(preset, {"task.train_fraction": round(share * critical, 3)})
+        for share in (0.7, 1.1, 1.6)
+    )
+    assert below.probability < 0.4 < 0.8 < far.probability
+    assert near.t_gen > 2 * far.t_gen
+    assert groklab.predict(preset, "task.p=97").critical_fraction < critical
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("optimizer.name=sgd", "only adamw"),
+        ("intervention.norm=30", "intervention.norm"),
+        ("optimizer.weight_decay=1000", "erases"),
+        ("model.kind=mlp", "groklab forecast"),
+    ],
+)
+def test_the_default_refuses_what_the_corpus_cannot_tell(setting, reason):
+    assert reason in groklab.predict(setting).refused
+    assert groklab.predict("optimizer.name=adam_l2", "optimizer.weight_decay=0").t_gen
 
 
 def test_an_unknown_theory_exits_2_and_a_probe_refuses():
@@ -162,7 +202,7 @@ def test_a_dry_run_trains_nothing_and_warns_of_short_budgets():
 
 
 def test_the_theories_commands():
-    assert len(cli("theories", "list", "--json").json) == len(BUILT_IN)
+    assert len(cli("theories", "list", "--json").json) == len(BUILT_IN) + 1
     assert "held out" in cli("theories", "compare").out
     store = ROOT / "studies/clock-2/runs"
     board = cli("theories", "compare", "constant", "clock", "--store", store, "--json").json

@@ -10,7 +10,7 @@ from typing import Any
 
 from groklab.studies.documents import read_document
 from groklab.studies.protocol.folder import Folder
-from groklab.theories.answering.predicting import SHIPPED_PATH
+from groklab.theories.answering.shipped import LAWS_PATH
 
 UNUSED = ("predictions", "chances", "code_sha256")
 
@@ -37,4 +37,4 @@ def shipped_from(folder: Folder) -> dict[str, Any]:
 
 if __name__ == "__main__":
     content = shipped_from(Folder(Path(sys.argv[1])))
-    SHIPPED_PATH.write_text(json.dumps(content, separators=(",", ":")) + "\n")
+    LAWS_PATH.write_text(json.dumps(content, separators=(",", ":")) + "\n")

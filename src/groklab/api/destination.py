@@ -22,16 +22,12 @@ if TYPE_CHECKING:
 Place = Store | Study | str | Path
 
 
-class Destination:
-    """A store, or a study with its planned runs."""
+class Attachment:
+    """The config that the user attaches to logs, or that a study plans for them."""
 
-    def __init__(self, into: Place, specs: Iterable[Spec]) -> None:
-        path = into.path if isinstance(into, Store | Study) else user_path(into)
-        is_study = isinstance(into, Study) or (path / PROTOCOL).exists()
-        self.study = Folder(path) if is_study else None
-        self.store = self.study.store if self.study else writable(path)
+    def __init__(self, specs: Iterable[Spec], study: Folder | None = None) -> None:
+        self.study = study
         self.settings, self.preset = read_imported_settings(specs)
-        check_folder(self.store.path)
 
     def config(self, labels: Settings) -> ImportedConfig:
         given = labels | self.settings
@@ -69,6 +65,17 @@ class Destination:
             return self.config(taken | labels)
         except InputError as error:
             raise InputError(f"{error} The log states it, so give the right value.") from None
+
+
+class Destination(Attachment):
+    """A store, or a study with its planned runs."""
+
+    def __init__(self, into: Place, specs: Iterable[Spec]) -> None:
+        path = into.path if isinstance(into, Store | Study) else user_path(into)
+        is_study = isinstance(into, Study) or (path / PROTOCOL).exists()
+        super().__init__(specs, Folder(path) if is_study else None)
+        self.store = self.study.store if self.study else writable(path)
+        check_folder(self.store.path)
 
     def save(self, arrivals: list[tuple[ImportedConfig, Run]]) -> list[Run]:
         if self.study:

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from groklab.api.destination import Destination, Place
+from groklab.api.destination import Attachment, Destination, Place
 from groklab.api.training import Spec
-from groklab.errors import InputError
+from groklab.errors import InputError, unknown
 from groklab.files import user_path
+from groklab.grids.imported import ImportedConfig
 from groklab.runs.collection import Runs
 from groklab.runs.imported import imported_run
+from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+COLUMNS = ("step", "train_acc", "test_acc", "train_loss", "test_loss", "norm")
 LOSSES_ONLY = (
     "it has losses and no accuracy. Give the losses that mark its milestones, as in "
     "train.mem_loss=0.01 train.gen_loss=0.01, or name its accuracy with --test-acc COLUMN."
@@ -49,33 +52,51 @@ def import_logs(
     """
     from pandas import DataFrame
 
-    from groklab.logs.columns import Flags
-
     columns = {"step": step, "train_acc": train_acc, "test_acc": test_acc, "norm": norm}
     columns |= {"train_loss": train_loss, "test_loss": test_loss}
-    given = {flag: str(name) for flag, name in columns.items() if name not in (None, "")}
-    flags = Flags(columns=given, run=run, steps_per_epoch=steps_per_epoch, accuracy=accuracy)
-    target, arrivals = Destination(store, specs), []
+    flags = flags_of(run=run, steps_per_epoch=steps_per_epoch, accuracy=accuracy, **columns)
+    target = Destination(store, specs)
     is_many = isinstance(files, Iterable) and not isinstance(files, str | DataFrame | Mapping)
-    for file in files if is_many else [files]:  # type: ignore[union-attr]
-        if isinstance(file, DataFrame):
-            shown = source = "DataFrame"
-        elif isinstance(file, str | PathLike):
-            shown = str(file := user_path(file))
-            # Lightning calls every log metrics.csv, so the folder is part of the name.
-            source = f"{file.parent.name}/{file.name}" if file.parent.name else file.name
-        else:
-            raise InputError(f"A log must be a path or a DataFrame, not {type(file).__name__}.")
-        found, notes = _read(file, shown, flags)
-        configs = target.configs(found, notes)
-        for logged, config in zip(found, configs, strict=True):
-            if "test_acc" not in logged.curves and config.settings.get("train.gen_loss") is None:
-                raise InputError(f"{shown}: {LOSSES_ONLY}")
-            made = imported_run(config, logged.trace, logged.time_unit, source)
-            made.provenance["notes"] = notes
-            arrivals.append((config, made))
-        log.warning("%s", "\n  ".join([f"{shown}:", *notes]))
-    return Runs(target.save(arrivals))
+    sources: Any = files if is_many else [files]
+    return Runs(target.save([run for file in sources for run in logged_runs(file, target, flags)]))
+
+
+def flags_of(
+    run: str | None = None,
+    steps_per_epoch: float | None = None,
+    accuracy: Literal["fraction", "percent"] | None = None,
+    **columns: str | None,
+) -> "Flags":
+    from groklab.logs.columns import Flags
+
+    for name in columns.keys() - set(COLUMNS):
+        raise unknown("argument", name, COLUMNS)
+    given = {flag: str(name) for flag, name in columns.items() if name not in (None, "")}
+    return Flags(columns=given, run=run, steps_per_epoch=steps_per_epoch, accuracy=accuracy)
+
+
+def logged_runs(
+    file: "str | Path | DataFrame", attached: Attachment, flags: "Flags"
+) -> list[tuple[ImportedConfig, Run]]:
+    from pandas import DataFrame
+
+    if isinstance(file, DataFrame):
+        shown = source = "DataFrame"
+    elif isinstance(file, str | PathLike):
+        shown = str(file := user_path(file))
+        # Lightning calls every log metrics.csv, so the folder is part of the name.
+        source = f"{file.parent.name}/{file.name}" if file.parent.name else file.name
+    else:
+        raise InputError(f"A log must be a path or a DataFrame, not {type(file).__name__}.")
+    (found, notes), arrivals = _read(file, shown, flags), []
+    for logged, config in zip(found, attached.configs(found, notes), strict=True):
+        if "test_acc" not in logged.curves and config.settings.get("train.gen_loss") is None:
+            raise InputError(f"{shown}: {LOSSES_ONLY}")
+        made = imported_run(config, logged.trace, logged.time_unit, source)
+        made.provenance["notes"] = notes
+        arrivals.append((config, made))
+    log.warning("%s", "\n  ".join([f"{shown}:", *notes]))
+    return arrivals
 
 
 def _read(

@@ -21,13 +21,13 @@ from groklab.theories.answering.predicting import (
     FittedTheory,
     Prediction,
     predict_from_config,
-    shipped,
     shipped_theory,
 )
+from groklab.theories.answering.shipped import shipped
 from groklab.theories.answering.trial_runs import predict_from_pilot, predict_from_probe
 from groklab.theories.fitting.cases import Case, cases_of
 from groklab.theories.fitting.domain import fitted_domain
-from groklab.theories.registry import THEORIES, find_theory
+from groklab.theories.registry import THEORIES, all_theories, find_theory
 from groklab.theories.scoring.validation import headline, leaderboard
 from groklab.theories.theory import Theory
 
@@ -129,4 +129,4 @@ def compare_theories(
 
 def list_theories() -> pd.DataFrame:
     """Each theory's name, tier, formula and source."""
-    return as_table([theory.summary() for theory in THEORIES.values()])
+    return as_table([theory.summary() for theory in all_theories().values()])

@@ -1,6 +1,7 @@
 """The names that `import groklab` offers."""
 
 from groklab.api.analysis import compare_runs, export_weights, logits, plot
+from groklab.api.forecasting import forecast
 from groklab.api.importing import import_logs
 from groklab.api.inside import explain, measure, network
 from groklab.api.plugins import register_model, register_optimizer, register_task
@@ -56,6 +57,7 @@ __all__ = [
     "export_weights",
     "find",
     "fit_theory",
+    "forecast",
     "import_logs",
     "list_gallery",
     "list_tasks",

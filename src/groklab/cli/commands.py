@@ -9,7 +9,17 @@ from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
 
-from groklab.cli import analysis, catalogue, importing, inside, prediction, runs, studies, training
+from groklab.cli import (
+    analysis,
+    catalogue,
+    forecasting,
+    importing,
+    inside,
+    prediction,
+    runs,
+    studies,
+    training,
+)
 from groklab.files import user_path
 from groklab.plugins.loading import load_plugin
 
@@ -19,7 +29,8 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, runs, importing, inside, analysis, studies, prediction, catalogue):
+_GROUPS = training, runs, importing, inside, analysis, studies, prediction, forecasting, catalogue
+for group in _GROUPS:
     app.add_typer(group.app)
 
 

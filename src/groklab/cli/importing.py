@@ -20,6 +20,20 @@ def _column(what: str) -> Any:
     return Option(metavar="COLUMN", help=what)
 
 
+Step = Annotated[str | None, _column("The step axis, or 'row' to count rows.")]
+TrainAcc = Annotated[str | None, _column("The training accuracy, or 'none'.")]
+TestAcc = Annotated[str | None, _column("The test accuracy, or 'none'.")]
+TrainLoss = Annotated[str | None, _column("The training loss, or 'none'.")]
+TestLoss = Annotated[str | None, _column("The test loss, or 'none'.")]
+Norm = Annotated[str | None, _column("The weight norm, or 'none'.")]
+StepsPerEpoch = Annotated[
+    float | None, Option(metavar="N", help="Turns epochs, or W&B's calls to log, into steps.")
+]
+Accuracy = Annotated[
+    str | None, Option(metavar="UNIT", help="percent or fraction, where the log is unclear.")
+]
+
+
 @app.command("import")
 def import_(
     words: Annotated[
@@ -32,21 +46,17 @@ def import_(
     store: Annotated[
         Path, Option("--store", metavar="DIR", help="A store, or a locked study's folder.")
     ] = DEFAULT_STORE,
-    step: Annotated[str | None, _column("The step axis, or 'row' to count rows.")] = None,
-    train_acc: Annotated[str | None, _column("The training accuracy, or 'none'.")] = None,
-    test_acc: Annotated[str | None, _column("The test accuracy, or 'none'.")] = None,
-    train_loss: Annotated[str | None, _column("The training loss, or 'none'.")] = None,
-    test_loss: Annotated[str | None, _column("The test loss, or 'none'.")] = None,
-    norm: Annotated[str | None, _column("The weight norm, or 'none'.")] = None,
+    step: Step = None,
+    train_acc: TrainAcc = None,
+    test_acc: TestAcc = None,
+    train_loss: TrainLoss = None,
+    test_loss: TestLoss = None,
+    norm: Norm = None,
     run: Annotated[
         str | None, _column("What tells runs apart, or 'none'. Commas join several.")
     ] = None,
-    steps_per_epoch: Annotated[
-        float | None, Option(metavar="N", help="Turns epochs, or W&B's calls to log, into steps.")
-    ] = None,
-    accuracy: Annotated[
-        str | None, Option(metavar="UNIT", help="percent or fraction, where the log is unclear.")
-    ] = None,
+    steps_per_epoch: StepsPerEpoch = None,
+    accuracy: Accuracy = None,
     as_json: AsJson = False,
 ) -> None:
     """Read other people's training logs into the store."""

@@ -8,18 +8,18 @@ from typer import Argument, Option, Typer
 from groklab.api import prediction as api
 from groklab.cli.options import AsJson, Specs, StorePath
 from groklab.cli.output import print_json, print_table, tell
+from groklab.report.predictions import prediction_text
 from groklab.report.scores import (
     constants_table,
     family_table,
     ladder_table,
     leaderboard_table,
-    prediction_text,
 )
 from groklab.runs.run import Run
 from groklab.runs.store import DEFAULT_STORE, Store
 from groklab.runs.tables import TextTable
-from groklab.theories.answering.predicting import shipped
-from groklab.theories.registry import THEORIES
+from groklab.theories.answering.shipped import shipped
+from groklab.theories.registry import all_theories
 
 app = Typer()
 theories = Typer(no_args_is_help=True)
@@ -61,16 +61,14 @@ def predict(
 def list_theories(as_json: AsJson = False) -> None:
     """List the theories, with their formulas and sources."""
     if as_json:
-        return print_json([theory.summary() for theory in THEORIES.values()])
-    rows = [[t.name, t.tier, f"{t.formula}\n{t.source}\n"] for t in THEORIES.values()]
+        return print_json([theory.summary() for theory in all_theories().values()])
+    rows = [[t.name, t.tier, f"{t.formula}\n{t.source}\n"] for t in all_theories().values()]
     return print_table(TextTable(["theory", "tier", "formula and source"], rows), wrap=True)
 
 
 @theories.command()
 def fit(
-    name: Annotated[
-        str | None, Argument(metavar="[NAME]", help="Default: predict's theory.")
-    ] = None,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Default: cycle3-law.")] = None,
     stores: Stores = None,
     as_json: AsJson = False,
 ) -> None:

@@ -21,6 +21,7 @@ class Flags:
     run: str | None = None
     steps_per_epoch: float | None = None
     accuracy: str | None = None
+    needs_train: bool = True  # or else the test curve will do alone
 
     def __post_init__(self) -> None:
         if (steps := self.steps_per_epoch) is not None and not 0 < steps <= 1e9:
@@ -136,13 +137,12 @@ def choose_columns(frame: pd.DataFrame, flags: Flags, notes: list[str]) -> dict[
         flag = "--" + key.replace("_", "-")
         chosen[key] = "" if key == "step" or name.lower() == "none" else named(frame, name, flag)
     has_loss = chosen.get("test_loss", _of_split(frame, "loss", "test"))
-    has_accuracy = chosen.get("test_acc", _candidates(frame, "acc") or not has_loss)
-    metric = "acc" if has_accuracy else "loss"
+    metric = "acc" if chosen.get("test_acc", _candidates(frame, "acc") or not has_loss) else "loss"
     test = chosen.get(f"test_{metric}") or _curve(frame, "test", metric, notes)
     chosen[f"test_{metric}"], key = test, f"train_{metric}"
-    if key not in chosen:
+    if key not in chosen and (flags.needs_train or _of_split(frame, metric, "train")):
         chosen[key] = _curve(frame, "train", metric, notes)
-    if chosen[key] == test:
+    if chosen.get(key) == test:
         raise InputError(f"{test!r} cannot be both curves. Name the other with --train-{metric}")
     columns = {}
     for split in ("train", "test"):

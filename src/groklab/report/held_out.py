@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from groklab.report.blocks import Block, Bullets, Heading, Paragraph, Picture
+from groklab.report.breakdown import breakdown_blocks
 from groklab.report.figures import literal, new_figure, tidy
 from groklab.report.scores import (
     WITHIN,
@@ -111,6 +112,7 @@ def held_out_blocks(results: Document, freeze: Document) -> Iterator[Block]:
         if results["scores_slow"]:
             yield Heading("The slow runs alone", 3)
             yield rivals_table(results["scores_slow"])
+        yield from breakdown_blocks(results)
     corpus = frozen["corpus"]
     yield Heading("The fit, as frozen", 3)
     yield Paragraph(

@@ -8,17 +8,34 @@ from datetime import timedelta
 import rich.progress
 from rich.console import Console
 
+from groklab.config.schema import Config
+from groklab.report.predictions import chance_text
+from groklab.runs.checkpoint import Checkpoint
 from groklab.sweeps.progress import Observer, Progress
+from groklab.tasks.build import is_dataset
+from groklab.theories.answering.forecasting import forecast_of
 
 SECONDS_BETWEEN_LINES = 10
+FORECAST_AFTER_SECONDS = 8
+
+
+def _forecast(config: Config, at: Checkpoint) -> list[str]:
+    """For a long run on a table, which is what the forecaster was fitted to."""
+    if at.seconds < FORECAST_AFTER_SECONDS or is_dataset(config.task):
+        return []
+    found = forecast_of(at.trace, config.settings, at.step)
+    if found.observed or found.probability is None:
+        return []
+    return [f"t_gen ≈ {found.t_gen:,} ({chance_text(found.probability)} within the budget)"]
 
 
 def _describe(progress: Progress) -> str:
     parts = [f"{progress.done}/{progress.total} runs"]
     if len(progress.active) == 1:
-        at = progress.active[0][1]
+        config, at = progress.active[0]
         accuracies = at.trace["train_acc"][-1], at.trace["test_acc"][-1]
         parts.append("step {:,}, train {:.0%}, test {:.0%}".format(at.step, *accuracies))
+        parts += _forecast(config, at)
     left = progress.seconds_left()
     if left:
         parts.append(

@@ -1,60 +1,22 @@
-"""Predictions, scores and leaderboards as text."""
+"""Plans, scores and leaderboards as text."""
 
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 from groklab.runs.tables import MISSING, TextTable, quantity_text, short_key, text_of
-from groklab.theories.answering.predicting import Prediction
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, main_rung
 from groklab.theories.scoring.validation import headline
 
 Record = dict[str, Any]
 
 WITHIN = f"within ±{MAIN_TOLERANCE:.2f} dex (a factor of two)"
-UNLIKELY = 0.2
-SLIGHT = 1.1  # a driver that moves t_gen by less is not printed
 
 
 def share_text(value: float | None, interval: Sequence[float] | None = None) -> str:
     if value is None:
         return MISSING
     return f"{value:.3f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
-
-
-def _factor_text(factor: float) -> str:
-    size = max(factor, 1 / factor)
-    return f"{size:{'5.1f' if size < 1000 else '.0e'}}× {'later ' if factor > 1 else 'sooner'}"
-
-
-def prediction_text(prediction: Prediction) -> str:
-    if prediction.refused:
-        return f"No prediction from {prediction.theory}. {prediction.refused}"
-    if prediction.observed:
-        return f"t_gen = {prediction.t_gen:,} steps. The probe itself generalised."
-    lines = [
-        f"t_gen ≈ {prediction.t_gen:,} steps"
-        + ", if it generalises" * (prediction.probability is not None)
-    ]
-    if prediction.interval:
-        lines += ["80% interval: {:,} to {:,}".format(*prediction.interval)]
-        lines += [f"Budget worth setting: train.steps={prediction.budget}"]
-    if prediction.probability is not None:
-        chance = min(max(prediction.probability, 0.01), 0.99)
-        lines += [f"Chance of generalising within {prediction.steps:,} steps: {chance:.0%}"]
-        if prediction.probability < UNLIKELY:
-            lines = ["This run is unlikely to generalise within its budget.", *lines]
-    if shown := [d for d in prediction.drivers if not 1 / SLIGHT < d["factor"] < SLIGHT]:
-        lines += ["Against a typical fitted run:"]
-        lines += [f"  {_factor_text(d['factor'])}  {d['cause']}" for d in shown]
-    record, scored = "It has no held-out score.", prediction.held_out
-    if scored and scored["n"]:
-        record = (
-            f"On unseen families (study {scored['study']}), it put {scored['share']:.0%} of "
-            f"{scored['n']} generalised runs within a factor of two."
-        )
-    lines.append(f"Theory: {prediction.theory}. {record}")
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in prediction.warnings)])
 
 
 def plan_table(plan: Record) -> TextTable:
@@ -111,7 +73,7 @@ def constants_table(fit: Record) -> TextTable:
             f"{value:.4g}",
             "unidentified: left at its start" if name in fit["unidentified"] else "fitted",
         ]
-        for name, value in (fit["constants"] | fit["scatter"] | odds).items()
+        for name, value in (fit["constants"] | fit.get("scatter", {}) | odds).items()
     ]
     note = f"From {fit['n']} runs, of which {fit['n_censored']} are censored."
     return TextTable(["constant", "value", "status"], rows, note)

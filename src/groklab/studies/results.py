@@ -87,6 +87,7 @@ def study_results(folder: Folder, evidence: Evidence) -> Document:
         "exploratory": [result for exploratory, result in judged if exploratory],
         "scores": held_out.scores(ladder) if held_out else [],
         "scores_slow": held_out.scores(ladder, slow) if held_out and slow else [],
+        **(held_out.details(ladder) if held_out else {}),
         "prediction": held_out.summary() if held_out else None,
         "groups": [_group_results(name, group, runs) for name, group in protocol.runs.items()],
         "checks": evidence.ledger.checks,

@@ -11,7 +11,7 @@ from groklab.errors import InputError, Refusal
 from groklab.grids.resolving import to_config
 from groklab.models.registry import has_attention, sized
 from groklab.runs.trace import TRACE_KEYS
-from groklab.tasks.build import build_table
+from groklab.tasks.build import build_table, checked_size, is_dataset
 from groklab.tasks.dataset import Signature
 from groklab.tasks.measures import Description, describe
 from groklab.tasks.structure import Structure, structure_of
@@ -93,8 +93,20 @@ class Inputs:
 
     @property
     def family(self) -> str:
-        keys = ("task.name", "task.rule", "task.table")
-        return str(next(self.config[key] for key in keys if key in self.config))
+        return family_in(self.config)
+
+
+def family_in(settings: Mapping[str, Any]) -> str:
+    keys = ("task.name", "task.rule", "task.table")
+    return str(next(settings[key] for key in keys if key in settings))
+
+
+def table_rows(settings: Settings) -> int:
+    """Known without building the table. Raises InputError for a dataset."""
+    task = _unstated("task", settings)[0].task
+    if is_dataset(task):
+        raise InputError("The theories are of tables of tokens, and this is a dataset.")
+    return checked_size(task).rows
 
 
 def inputs_of(settings: Settings) -> Inputs:

@@ -21,6 +21,7 @@ from groklab.theories.candidates import (
     rivals,
 )
 from groklab.theories.inputs import PilotRun, inputs_of
+from groklab.theories.learned.field import FIELD
 from groklab.theories.theory import PROBE_SPACING, Theory
 
 _MODULES = (baselines, law, repairs, empirical, rivals, kramers, norms, probes, cycle3)
@@ -28,6 +29,12 @@ BUILT_IN: dict[str, Theory] = {
     theory.name: theory for module in _MODULES for theory in module.THEORIES
 }
 THEORIES = dict(BUILT_IN)
+# Fitting one takes minutes and an extra, so it joins a leaderboard or a freeze only by name.
+ON_REQUEST: dict[str, Theory] = {FIELD.name: FIELD}
+
+
+def all_theories() -> dict[str, Theory]:
+    return ON_REQUEST | THEORIES
 
 
 def register_theory(theory: Theory) -> None:
@@ -40,14 +47,18 @@ def register_theory(theory: Theory) -> None:
 def find_theory(name: str | Theory) -> Theory:
     if isinstance(name, Theory):
         return name
-    if name.lower() not in THEORIES:
-        raise unknown("theory", name, THEORIES)
-    return THEORIES[name.lower()]
+    if name.lower() not in all_theories():
+        raise unknown("theory", name, all_theories())
+    return all_theories()[name.lower()]
+
+
+def _is_built_in(theory: Theory) -> bool:
+    return theory.name in BUILT_IN or theory in ON_REQUEST.values()
 
 
 def code_hash_of(theory: Theory) -> str | None:
     """A user's theory is known by its code, and a built-in procedure by what it does."""
-    if theory.name not in BUILT_IN:
+    if not _is_built_in(theory):
         base = theory.priced_by and code_hash_of(theory.priced_by)
         code = theory.terms, theory.law, theory.objection, theory.pilot
         return fingerprint((*code, theory.window, theory.cost_share, theory.chance, base))
@@ -56,7 +67,7 @@ def code_hash_of(theory: Theory) -> str | None:
 
 def witness_of(theory: Theory) -> str | None:
     """What a user's theory does, which a helper that its code hash misses may change."""
-    if theory.name in BUILT_IN:
+    if _is_built_in(theory):
         return None
     with blamed_on(f"The theory {theory.name}"):
         return _behaviour(theory)

@@ -3,26 +3,33 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from groklab.errors import Refusal
 from groklab.grids.imported import Planned
 from groklab.runs.run import Run
 from groklab.studies.documents import Document
+from groklab.studies.held_out.cuts import cuts_of
+from groklab.studies.hypotheses.of_theories import OfTheory
 from groklab.studies.hypotheses.quantities import Answers
-from groklab.studies.hypotheses.statistics import OfTheory
 from groklab.studies.protocol.schema import Protocol
-from groklab.theories.fitting.cases import cases_of
-from groklab.theories.fitting.likelihood import Fit, price_of
+from groklab.theories.fitting.cases import Case, cases_of
+from groklab.theories.fitting.likelihood import price_of, restored
 from groklab.theories.fitting.reading import read_cases, terms_of
 from groklab.theories.inputs import inputs_of
-from groklab.theories.registry import THEORIES, code_hash_of, witness_of
+from groklab.theories.learned.field import FieldFit
+from groklab.theories.learned.forecaster import Forecaster
+from groklab.theories.registry import all_theories, code_hash_of, witness_of
+from groklab.theories.scoring.breakdown import breakdown, forecast_scores
 from groklab.theories.scoring.noise import Noise
 from groklab.theories.scoring.scores import (
     Answer,
     Answered,
+    Cut,
     answer,
     answer_of,
-    chances_of,
+    coverage,
+    details_of,
     main_rung,
     score,
 )
@@ -32,34 +39,36 @@ log = logging.getLogger(__name__)
 
 
 _SHOWN = ("predicted", "refused", "t_gen", "steps", "diverged", "chances")
+_DETAILS = ("chances", "interval", "critical_fraction")
+_STORED_AS = {"interval": "intervals"}  # an entry's "interval" is the one that all its runs share
 
 
 def as_frozen(entry: Document) -> Theory | None:
     """The theory of a freeze's entry, if its code is here and has not changed."""
-    theory = THEORIES.get(entry["theory"].lower())
+    theory = all_theories().get(entry["theory"].lower())
     if not theory or entry.get("code_sha256") not in (None, code_hash_of(theory)):
         return None
     return theory if "witness" not in entry or entry["witness"] == witness_of(theory) else None
 
 
-def committed_answers(theory: Theory, fit: Fit, configs: Sequence[Planned]) -> Document:
+def committed_answers(theory: Theory, entry: Document, configs: Sequence[Planned]) -> Document:
     """A number per held-out run, or None for a refusal. Other tiers are frozen as procedures."""
-
-    def answer(config: Planned) -> tuple[float | None, list[float] | None]:
-        settings = config.settings
-        inputs = inputs_of(settings)
-        try:
-            terms = terms_of(theory, inputs)
-            chances = chances_of(theory, fit, terms, inputs, settings.get("train.steps", 1))
-            return round(fit.predict(theory, terms), 1), chances
-        except Refusal:
-            return None, None
-
     if theory.tier != "config":
         return {"predictions": None}
+    fit = restored(theory, entry)
+
+    def answer(config: Planned) -> Document:
+        inputs, budget = inputs_of(config.settings), config.settings.get("train.steps", 1)
+        try:
+            outlook = fit.outlook(theory, terms_of(theory, inputs), inputs)
+        except Refusal:
+            return {}
+        return {"predictions": round(outlook.t_gen, 1), **details_of(outlook, budget)}
+
     answers = list(map(answer, configs))
-    chances = {"chances": [chances for _, chances in answers]} if theory.chance else {}
-    return {"predictions": [step for step, _ in answers], **chances}
+    kept = ["predictions", *["chances"] * bool(theory.chance)]
+    kept += [key for key in _DETAILS if any(own.get(key) for own in answers)]
+    return {_STORED_AS.get(key, key): [own.get(key) for own in answers] for key in kept}
 
 
 class HeldOut:
@@ -72,18 +81,34 @@ class HeldOut:
 
     def _answers(self, entry: Document) -> list[Answered] | None:
         found = self._committed(entry) if entry["predictions"] is not None else self._derived(entry)
-        return found and [(case, replace(a, interval=entry["interval"])) for case, a in found]
+        return found and [
+            (
+                case,
+                replace(a, interval=a.interval or entry["interval"], cuts=self._cuts(entry, case)),
+            )
+            for case, a in found
+        ]
+
+    def _cuts(self, entry: Document, case: Case) -> list[Cut]:
+        if "forecaster" not in self.freeze or entry["theory"] != self.freeze["theory"]:
+            return []
+        return list(cuts_of(case, *self._forecaster))
+
+    @cached_property
+    def _forecaster(self) -> tuple[Forecaster, FieldFit]:
+        (entry,) = (e for e in self.freeze["theories"] if e["theory"] == self.freeze["theory"])
+        return Forecaster(**self.freeze["forecaster"]), FieldFit(**entry["fit"])
 
     def _committed(self, entry: Document) -> list[Answered]:
-        ids = self.freeze["held_out"]
-        steps = dict(zip(ids, entry["predictions"], strict=True))
-        chances = dict(zip(ids, entry.get("chances", ()), strict=False))
-        return [
-            answer_of(
-                case, steps[case.run.id], steps[case.run.id] is None, chances.get(case.run.id)
-            )
-            for case in self.cases
-        ]
+        places = {id: place for place, id in enumerate(self.freeze["held_out"])}
+        stored = {key: entry.get(_STORED_AS.get(key, key)) for key in _DETAILS}
+
+        def answered(case: Case) -> Answered:
+            step = entry["predictions"][place := places[case.run.id]]
+            details = {key: column[place] for key, column in stored.items() if column}
+            return answer_of(case, step, step is None, **details)
+
+        return list(map(answered, self.cases))
 
     def _derived(self, entry: Document) -> list[Answered] | None:
         if not (theory := as_frozen(entry)):
@@ -92,7 +117,8 @@ class HeldOut:
         readings = read_cases(theory, self.cases, self.pool, price_of(theory, entry))
         if theory.pilot:  # leaving a pilot out must not take its run out of the score
             readings = [r if r.terms else replace(r, refused="It has no pilot.") for r in readings]
-        return [answer(theory, Fit(**entry["fit"]), reading) for reading in readings]
+        fit = restored(theory, entry)
+        return [answer(theory, fit, reading) for reading in readings]
 
     def answers(self) -> dict[str, Answers] | None:
         """By run id, for the theories that the hypotheses test. None if that needs absent code."""
@@ -115,14 +141,27 @@ class HeldOut:
             if (answers := self._answered[entry["theory"]]) is None:
                 continue
             answers = [(case, a) for case, a in answers if only is None or case.run.id in only]
-            inside = [a.covered for _, a in answers if a.covered is not None]
             scores.append(
                 {key: entry[key] for key in ("theory", "tier")}
                 | score(answers, noise if entry["tier"] == "config" else None, ladder)
-                | {"interval_coverage": sum(inside) / len(inside) if inside else None}
+                | {"interval_coverage": coverage(a for _, a in answers)}
             )
         tested = self.freeze["theory"]
         return sorted(scores, key=lambda s: (s["theory"] != tested, -(main_rung(s)["strict"] or 0)))
+
+    def details(self, ladder: list[float]) -> Document:
+        """For a draw at the field's settings: the scores by set, by part, and from curves."""
+        sets = {n: g for n, g in self.protocol.runs.items() if g.drawn in ("known", "new")}
+        tested, noise = self.freeze["theory"], Noise(**self.freeze["corpus"]["noise"])
+        answered = {name: found for name, found in self._answered.items() if found}
+        details: Document = {}
+        if sets and tested in answered:
+            ids = {name: {config.id for config in group.configs} for name, group in sets.items()}
+            details["scores_by_set"] = {name: self.scores(ladder, ids[name]) for name in sets}
+            details["scores_by_part"] = breakdown(answered, tested, noise)
+        if "forecaster" in self.freeze and tested in answered:
+            details["forecast_scores"] = forecast_scores([a for _, a in answered[tested]])
+        return details
 
     def summary(self) -> Document:
         """What was frozen, and each held-out run beside its prediction."""

@@ -12,21 +12,23 @@ from groklab.grids.resolving import to_config
 from groklab.models.registry import has_attention
 from groklab.studies.documents import Document, differences
 from groklab.studies.held_out.answers import as_frozen, committed_answers
-from groklab.studies.held_out.sampling import generator_fingerprint, sample_settings
-from groklab.studies.held_out.targets import fitting_configs
+from groklab.studies.held_out.field_draw import field_runs
+from groklab.studies.held_out.sampling import sample_settings
+from groklab.studies.held_out.targets import fitting_configs, fitting_stores
 from groklab.studies.locks.chain import (
     draw_lock,
     freeze_lock,
     issue_lock,
     protocol_lock,
     refuse_second_issue,
+    sampler_fingerprint,
 )
 from groklab.studies.locks.overlap import earlier_runs, stores_to_search
 from groklab.studies.protocol.folder import Folder
 from groklab.studies.protocol.schema import Draw
 from groklab.tasks.generator import new_families
 from groklab.tasks.relabelling import KnownFamilies
-from groklab.theories.fitting.likelihood import Fit, price_of
+from groklab.theories.fitting.likelihood import price_of
 from groklab.theories.fitting.pilots import planned_pilot
 from groklab.theories.inputs import inputs_of
 from groklab.theories.theory import Theory
@@ -46,9 +48,13 @@ def _theory_of(entry: Document) -> Theory:
     raise _ChangedCodeError(f"{entry['theory']} is not registered as it was when frozen.")
 
 
+def _seed(freeze: Document) -> list[int]:
+    return [int(freeze["hash"][start : start + 8], 16) for start in range(0, 64, 8)]
+
+
 def _candidates(folder: Folder, plan: Draw, freeze: Document) -> Iterator[list[Config]]:
     """A family's runs at a time."""
-    seed = [int(freeze["hash"][start : start + 8], 16) for start in range(0, 64, 8)]
+    seed = _seed(freeze)
     known = KnownFamilies(c.task for c in fitting_configs(folder) if isinstance(c, Config))
     random = random_state(Stream.SETTINGS, *seed)
     for family in new_families(random_state(Stream.FAMILIES, *seed), known):
@@ -63,7 +69,7 @@ def _held_out(folder: Folder, plan: Draw, freeze: Document) -> tuple[list[Config
     runs: list[Config] = []
     slow: list[Config] = []
     for family in islice(_candidates(folder, plan, freeze), TRIES_PER_FAMILY * plan.families):
-        steps = committed_answers(_theory_of(entry), Fit(**entry["fit"]), family)["predictions"]
+        steps = committed_answers(_theory_of(entry), entry, family)["predictions"]
         late = [
             c for c, step in zip(family, steps, strict=True) if not step or step > plan.quick_steps
         ]
@@ -88,19 +94,26 @@ def _pilots(entry: Document, runs: Iterable[Config]) -> Iterator[Config]:
             yield planned_pilot(theory, inputs_of(config.settings), price)
 
 
-def _draw(folder: Folder, plan: Draw, freeze: Document) -> Document:
-    if protocol_lock(folder)["generator"] != generator_fingerprint():
-        raise _ChangedCodeError("The generator of families is not the one that was locked.")
+def _groups(folder: Folder, plan: Draw, freeze: Document) -> dict[str, list[Config]]:
+    if plan.field:
+        drawn = field_runs(plan, _seed(freeze), freeze["corpus"]["domain"]["families"])
+        return {name: list(map(to_config, runs)) for name, runs in drawn.items()}
     runs, slow = _held_out(folder, plan, freeze)
     has_pilots = any(group.drawn == "pilots" for group in folder.protocol.runs.values())
     planners = [entry for entry in freeze["theories"] if entry["pricing"] and has_pilots]
-    groups = {"all": runs, "slow": slow, "pilots": [p for e in planners for p in _pilots(e, runs)]}
-    ordered = sorted(runs, key=lambda config: config.id)
+    return {"all": runs, "slow": slow, "pilots": [p for e in planners for p in _pilots(e, runs)]}
+
+
+def _draw(folder: Folder, plan: Draw, freeze: Document) -> Document:
+    if protocol_lock(folder)["generator"] != sampler_fingerprint(plan):
+        raise _ChangedCodeError("The generator of families is not the one that was locked.")
+    groups = _groups(folder, plan, freeze)
+    ordered = sorted(groups["all"], key=lambda config: config.id)
     return {
         "runs": {name: [c.settings for c in group] for name, group in groups.items()},
         "held_out": [config.id for config in ordered],
         "theories": {
-            entry["theory"]: committed_answers(_theory_of(entry), Fit(**entry["fit"]), ordered)
+            entry["theory"]: committed_answers(_theory_of(entry), entry, ordered)
             for entry in freeze["theories"]
             if entry["tier"] == "config"
         },
@@ -126,8 +139,9 @@ def draw_held_out(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
             "Refusing: the seed is the freeze's hash. Run `groklab study freeze` first."
         )
     drawn = _draw(folder, plan, freeze)
-    configs = [to_config(run) for name in ("all", "pilots") for run in drawn["runs"][name]]
-    seen = earlier_runs(configs, stores_to_search(folder, other_stores), "held-out")
+    configs = [to_config(run) for name in ("all", "pilots") for run in drawn["runs"].get(name, ())]
+    stores = *other_stores, *fitting_stores(folder)
+    seen = earlier_runs(configs, stores_to_search(folder, stores), "held-out")
     return issue_lock(
         folder, "draw", {"freeze_lock": freeze["hash"], "already_seen": seen, **drawn}
     )

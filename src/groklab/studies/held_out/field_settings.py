@@ -13,7 +13,7 @@ from groklab.config.presets import PRESETS
 from groklab.tasks.generator import pick
 
 PRIMES = (11, 13, 17, 23, 29, 31, 37, 43, 53, 59, 67, 79, 97, 113)
-USUAL_TASKS = {
+USUAL_TASKS: dict[str, float] = {
     "modadd": 45,
     "modsub": 10,
     "modmul": 10,

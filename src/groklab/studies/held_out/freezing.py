@@ -1,6 +1,7 @@
 """The second lock: a theory's constants and predictions, committed before the held-out runs."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 
 from groklab.errors import GroklabError, InputError
@@ -11,13 +12,18 @@ from groklab.studies.evidence.gathering import gather_evidence
 from groklab.studies.evidence.ledger import trace_hash
 from groklab.studies.held_out.answers import committed_answers
 from groklab.studies.held_out.drawing import rehearse_draw
-from groklab.studies.held_out.targets import check_prediction_plan, fitting_configs
+from groklab.studies.held_out.targets import check_prediction_plan, fitting_configs, fitting_stores
 from groklab.studies.locks.chain import issue_lock, protocol_lock, refuse_second_issue
-from groklab.studies.locks.overlap import earlier_runs, overlap_rule, stores_to_search
+from groklab.studies.locks.overlap import (
+    earlier_runs,
+    overlap_rule,
+    refuse_overlap,
+    stores_to_search,
+)
 from groklab.studies.protocol.folder import Folder, earlier_studies
 from groklab.theories.fitting.cases import cases_of
 from groklab.theories.fitting.domain import fitted_domain
-from groklab.theories.fitting.likelihood import Fit
+from groklab.theories.learned.forecaster import Forecaster
 from groklab.theories.registry import THEORIES, code_hash_of, find_theory, witness_of
 from groklab.theories.scoring.validation import leaderboard, measured_noise
 
@@ -35,11 +41,16 @@ def _corpus(folder: Folder) -> tuple[list[Run], list[Run]]:
             f"Refusing: {len(missing)} of the {len(ids)} fitting runs are not trained. "
             "`groklab study run` trains them, here and in any earlier study."
         )
-    return [trained[id] for id in ids - pilots], [trained[id] for id in ids & pilots]
+    stores = stores_to_search(folder, fitting_stores(folder))[1:]
+    stored = {run.id: run for store in stores for run in store.runs() if run.status != "crashed"}
+    refuse_overlap(stored.values(), folder.protocol.held_out_configs())
+    return list((stored | {id: trained[id] for id in ids - pilots}).values()), [
+        trained[id] for id in ids & pilots
+    ]
 
 
 def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Document:
-    """Every other known theory is frozen too, as a rival, so that none can be added afterwards."""
+    """Its rivals are frozen too, so that none can be added afterwards."""
     protocol = folder.protocol
     if not protocol.prediction:
         raise InputError(f"{folder.protocol_path}: prediction: only a study of a theory is frozen.")
@@ -57,10 +68,11 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         find_theory(name)
     runs, pilots = _corpus(folder)
     cases = cases_of(runs)
-    entries = leaderboard(THEORIES.values(), cases, cases_of(pilots))
+    rivals = {t.name: t for t in map(find_theory, protocol.prediction.rivals or THEORIES.values())}
+    entries = leaderboard((rivals | {theory.name: theory}).values(), cases, cases_of(pilots))
     for entry in entries:
         rival = find_theory(entry["theory"])
-        entry |= committed_answers(rival, Fit(**entry["fit"]), configs)
+        entry |= committed_answers(rival, entry, configs)
         entry["code_sha256"] = code_hash_of(rival)
         if witness := witness_of(rival):
             entry["witness"] = witness
@@ -80,5 +92,7 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         "held_out": [config.id for config in configs],
         "theories": entries,
     }
+    if protocol.prediction.curves:
+        content["forecaster"] = asdict(Forecaster.fitted(cases))
     rehearse_draw(folder, content)
     return issue_lock(folder, "freeze", content)

@@ -1,12 +1,15 @@
 """What a lock checks in a study that tests a theory."""
 
+from pathlib import Path
+
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import Planned
 from groklab.models.registry import has_attention
-from groklab.studies.hypotheses.statistics import OfTheory, TheoryScore
+from groklab.studies.hypotheses.of_theories import CurveScore, OfTheory, TheoryScore
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.locks.overlap import refuse_overlap
 from groklab.studies.protocol.folder import Folder, earlier_studies
+from groklab.theories.learned.field import FIELD
 from groklab.theories.registry import find_theory
 from groklab.theories.scoring.noise import PUBLISHED_NOISE
 
@@ -16,6 +19,11 @@ def fitting_configs(folder: Folder) -> list[Planned]:
         c for study in earlier_studies(folder) for c in study.protocol.confirmatory_configs()
     ]
     return [*earlier, *folder.protocol.fitting_configs()]
+
+
+def fitting_stores(folder: Folder) -> list[Path]:
+    plan = folder.protocol.prediction
+    return [folder.path / path for path in (plan.stores if plan else ())]
 
 
 def check_prediction_plan(folder: Folder) -> None:
@@ -28,10 +36,18 @@ def check_prediction_plan(folder: Folder) -> None:
         raise InputError(
             f"prediction.theory: a draw needs a config theory, which {main.name} is not."
         )
+    if protocol.prediction.curves and main is not FIELD:
+        raise InputError(f"prediction.curves: the forecaster builds on {FIELD.name} alone.")
+    frozen = {main.name, *(find_theory(name).name for name in protocol.prediction.rivals)}
     for hypothesis in protocol.hypotheses:
         statistic, rule = hypothesis.statistic, hypothesis.rule
-        if isinstance(statistic, OfTheory):
-            list(map(find_theory, statistic.theories()))
+        for theory in map(
+            find_theory, statistic.theories() if isinstance(statistic, OfTheory) else ()
+        ):
+            if theory.name not in frozen and (protocol.prediction.rivals or theory is FIELD):
+                raise InputError(f"{hypothesis.name}: {theory.name} is not in prediction.rivals.")
+        if isinstance(statistic, CurveScore) and not protocol.prediction.curves:
+            raise InputError(f"{hypothesis.name}: a forecast needs prediction.curves = true.")
         if hypothesis.exploratory or not (rule and isinstance(statistic, TheoryScore)):
             continue
         if find_theory(statistic.theory or main).tier != "config":

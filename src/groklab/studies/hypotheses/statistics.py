@@ -23,9 +23,9 @@ from groklab.plugins.constants import source_hash
 from groklab.studies.hypotheses.formulas import columns_in, compile_formula
 from groklab.studies.hypotheses.line_fit import LineFit, SlopeChange
 from groklab.studies.hypotheses.measurement import Formula, Measurement, TomlTable, values_of
+from groklab.studies.hypotheses.of_theories import Brier, Coverage, CurveScore, Lead, TheoryScore
 from groklab.studies.hypotheses.quantities import QUANTITIES, Quantities
 from groklab.theories.scoring.noise import within_cells
-from groklab.theories.scoring.scores import FORMS
 
 CustomFunction = Callable[..., float | Mapping[str, float]]
 _CUSTOM: dict[str, CustomFunction] = {}
@@ -167,67 +167,6 @@ class Paired(TomlTable):
         return Measurement(figures, is_paired, bounds=bounds)
 
 
-class OfTheory(TomlTable):
-    """A statistic of the held-out runs under a frozen theory: by default, the study's own."""
-
-    theory: str | None = None
-
-    def theories(self) -> list[str]:
-        return [self.theory] if self.theory else []
-
-    def _share(self, hits: Sequence[bool | None], less: float = 0) -> Measurement:
-        right, counted = hits.count(True), len(hits) - hits.count(None)
-        share = right / counted - less if counted else math.nan
-        figures = {"share": share, "right": right, "counted": counted}
-        # The statistic itself says which runs count, so those that it leaves out hide nothing.
-        return Measurement(figures, np.array([h is not None for h in hits]), bounds=(share, share))
-
-
-class TheoryScore(OfTheory):
-    """The share that the theory gets right, less any rival's share of the same runs."""
-
-    kind: Literal["score"]
-    tolerance: float = Field(gt=0)
-    form: Literal["generalised", "strict", "pooled", "overall"] = "generalised"
-    minus: str | None = None
-
-    figures: ClassVar = ("share", "right", "counted")
-
-    def theories(self) -> list[str]:
-        return [name for name in (self.theory, self.minus) if name]
-
-    def describe(self) -> str:
-        who = f"{self.theory}, " if self.theory else ""
-        less = f", less the share of {self.minus}" if self.minus else ""
-        return f"{who}within ±{self.tolerance:g} dex, of {FORMS[self.form]}{less}"
-
-    def measure(self, runs: Sequence[Quantities]) -> Measurement:
-        def hits(theory: str | None) -> list[bool | None]:
-            answers = [run.answers.get(theory) for run in runs]
-            return [a.hit(self.tolerance, self.form) if a else None for a in answers]
-
-        if not self.minus:
-            return self._share(hits(self.theory))
-        pairs = zip(hits(self.theory), hits(self.minus), strict=True)
-        own, rival = zip(*((None, None) if None in pair else pair for pair in pairs), strict=True)
-        return self._share(own, self._share(rival).figures["share"])
-
-
-class Coverage(OfTheory):
-    """The share of generalised runs that lie in the theory's 80% interval."""
-
-    kind: Literal["coverage"]
-
-    figures: ClassVar = ("share", "right", "counted")
-
-    def describe(self) -> str:
-        return f"inside the 80% interval of {self.theory or 'the theory'}"
-
-    def measure(self, runs: Sequence[Quantities]) -> Measurement:
-        answers = [run.answers.get(self.theory) for run in runs]
-        return self._share([answer.covered if answer else None for answer in answers])
-
-
 class Custom(TomlTable):
     """A function given to `register_statistic`, applied to the runs whose columns are defined."""
 
@@ -282,6 +221,9 @@ Statistic = Annotated[
     | Paired
     | TheoryScore
     | Coverage
+    | Lead
+    | Brier
+    | CurveScore
     | Custom,
     Field(discriminator="kind"),
 ]

@@ -11,9 +11,10 @@ from groklab.runs.run import IMPORTED, Run, traces_of
 from groklab.runs.trace import TRACE_KEYS, finite_or_none
 from groklab.studies.documents import Document
 from groklab.studies.hypotheses.measurement import values_of
+from groklab.studies.hypotheses.of_theories import OfTheory
 from groklab.studies.hypotheses.quantities import Answers, Quantities
 from groklab.studies.hypotheses.rules import Verdict
-from groklab.studies.hypotheses.statistics import OfTheory, columns_read_by
+from groklab.studies.hypotheses.statistics import columns_read_by
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 
 NO_PILOTS = "Some pilot runs are not trained."

@@ -8,6 +8,7 @@ from pathlib import Path
 from groklab.engine.provenance import code_hash
 from groklab.errors import GroklabError, InputError
 from groklab.studies.documents import Document, differences, hashed, read_document, write_document
+from groklab.studies.held_out.field_draw import field_fingerprint
 from groklab.studies.held_out.sampling import generator_fingerprint
 from groklab.studies.held_out.targets import check_prediction_plan
 from groklab.studies.hypotheses.statistics import Custom
@@ -16,12 +17,16 @@ from groklab.studies.locks.overlap import earlier_runs, overlap_rule, stores_to_
 from groklab.studies.locks.rehearsal import rehearse
 from groklab.studies.locks.witnesses import plugin_witnesses, statistic_witnesses
 from groklab.studies.protocol.folder import Folder
-from groklab.studies.protocol.schema import Protocol
+from groklab.studies.protocol.schema import Draw, Protocol
 from groklab.studies.protocol.starting import refuse_unused_edits
 
 
 def custom_statistics(protocol: Protocol) -> list[Custom]:
     return [h.statistic for h in protocol.hypotheses if isinstance(h.statistic, Custom)]
+
+
+def sampler_fingerprint(plan: Draw) -> str:
+    return field_fingerprint() if plan.field else generator_fingerprint()
 
 
 def refuse_second_issue(folder: Folder, kind: str) -> None:
@@ -56,7 +61,7 @@ def lock_protocol(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
     if protocol.prediction:
         check_prediction_plan(folder)
     if protocol.prediction and protocol.prediction.draw:
-        content["generator"] = generator_fingerprint()
+        content["generator"] = sampler_fingerprint(protocol.prediction.draw)
     own = {
         "statistic_witnesses": statistic_witnesses(protocol),
         "plugin_witnesses": plugin_witnesses(protocol),

@@ -7,7 +7,7 @@ from pathlib import Path
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import Planned
 from groklab.runs.identity import cell_identity, training_identity
-from groklab.runs.run import SHORT_ID
+from groklab.runs.run import SHORT_ID, Run
 from groklab.runs.store import WritableStore
 from groklab.studies.documents import Document
 from groklab.studies.protocol.folder import Folder
@@ -67,7 +67,7 @@ def earlier_runs(
     return list(seen.values())
 
 
-def refuse_overlap(fitting: Iterable[Planned], held_out: Iterable[Planned]) -> None:
+def refuse_overlap(fitting: Iterable[Planned | Run], held_out: Iterable[Planned]) -> None:
     cells = {cell_identity(config.settings): config for config in fitting}
     for config in held_out:
         if twin := cells.get(cell_identity(config.settings)):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import islice
+from typing import get_args
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from groklab.studies.hypotheses.measurement import values_of
 from groklab.studies.hypotheses.quantities import MEASURED, Quantities
 from groklab.studies.hypotheses.statistics import Custom, columns_read_by
 from groklab.studies.hypotheses.verdicts import covered_configs
+from groklab.studies.protocol.groups import Drawn
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 from groklab.tasks.generator import PRIMES, Generated
 
@@ -29,7 +31,7 @@ def with_stand_ins(protocol: Protocol) -> Protocol:
         return protocol
     sampled = sample_settings(random_state(Stream.SETTINGS, 0), Generated("", "(a+b)%p", PRIMES), 1)
     runs = list(islice(sampled, plan.families * plan.runs_per_family))
-    return protocol.with_drawn(dict.fromkeys(("all", "slow", "pilots"), runs))
+    return protocol.with_drawn(dict.fromkeys(get_args(Drawn), runs))
 
 
 def rehearse(protocol: Protocol) -> None:

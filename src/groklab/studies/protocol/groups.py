@@ -22,6 +22,8 @@ from groklab.studies.hypotheses.measurement import TomlTable
 from groklab.studies.protocol.prose import Prose
 from groklab.tasks.build import is_dataset
 
+Drawn = Literal["all", "slow", "pilots", "known", "new"]
+
 
 def _as_text(value: Any) -> str:
     return value.name if isinstance(value, Path) else str(value)
@@ -33,7 +35,7 @@ class Group(TomlTable):
     description: Prose = ""
     exploratory: bool = False
     imported: bool = False  # trained by the user's own code, and recorded or imported
-    drawn: Literal["all", "slow", "pilots"] | None = None  # its runs come from `study draw`
+    drawn: Drawn | None = None  # its runs come from `study draw`
     pilots: bool = False  # shown to pilot theories, and not fitted
     preset: str | None = None
     settings: dict[str, Any] = {}

@@ -16,8 +16,9 @@ from groklab.files import require_format
 from groklab.grids.imported import Planned
 from groklab.studies.hypotheses.formulas import compile_formula
 from groklab.studies.hypotheses.measurement import TomlTable
+from groklab.studies.hypotheses.of_theories import OfTheory
 from groklab.studies.hypotheses.rules import Rule
-from groklab.studies.hypotheses.statistics import OfTheory, Statistic
+from groklab.studies.hypotheses.statistics import Statistic
 from groklab.studies.protocol.groups import Group
 from groklab.studies.protocol.prose import Prose, Required
 
@@ -92,6 +93,13 @@ class Checks(TomlTable):
         return self
 
 
+class FieldDraw(TomlTable):
+    """Draws at the field's settings, and adds new configs of its usual tasks."""
+
+    known_runs: int = Field(ge=1, le=5000)
+    run_seconds: float = Field(ge=5, le=100_000)  # about what a budget may take on one core
+
+
 class Draw(TomlTable):
     """Held-out runs from generated families, which nobody knows until the theory is frozen."""
 
@@ -100,6 +108,7 @@ class Draw(TomlTable):
     min_transformer_share: float = Field(0.75, ge=0, le=0.85)
     max_quick_share: float = Field(1 / 3, ge=0.1, le=1)
     quick_steps: int = Field(300, ge=0, le=1000)  # a run predicted to take no longer is quick
+    field: FieldDraw | None = None  # then the three above do not apply
 
 
 class PredictionPlan(TomlTable):
@@ -110,6 +119,9 @@ class PredictionPlan(TomlTable):
     earlier: list[str] = []  # studies beside this one, whose runs join the fitting set
     ladder: list[Annotated[float, Field(gt=0)]] = Field([0.15, 0.30, 0.50], min_length=1)
     draw: Draw | None = None
+    stores: list[str] = []  # stores of runs, relative to the study, that join the fitting set
+    rivals: list[str] = []  # frozen beside the theory, in place of all others
+    curves: bool = False  # also freezes a forecaster from the start of a curve
 
 
 class Forecast(TomlTable):
@@ -182,6 +194,9 @@ class Protocol(TomlTable):
                 'a draw needs [prediction.draw], a group with drawn = "all", '
                 "and the drawn groups alone as prediction.held_out"
             )
+        kinds = ("known", "new") if plan and plan.draw and plan.draw.field else ("slow", "pilots")
+        for kind in set(drawn.values()) - {"all", *kinds}:
+            raise ValueError(f"this draw has the groups all, {' and '.join(kinds)}, and no {kind}")
         return self
 
     def with_drawn(self, runs: Mapping[str, list[dict[str, Any]]]) -> Self:

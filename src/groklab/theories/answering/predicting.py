@@ -1,10 +1,8 @@
 """A fitted theory's answer for one config: a step, an interval and a budget, or a refusal."""
 
-import json
 import math
-from dataclasses import asdict, dataclass, field
-from functools import cache
-from pathlib import Path
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 from groklab.config.fields import MAX_STEPS
@@ -12,15 +10,16 @@ from groklab.config.schema import Config
 from groklab.engine.schedule import stop_after
 from groklab.errors import InputError, Refusal
 from groklab.tasks.build import is_dataset
+from groklab.theories.answering.shipped import shipped, shipped_field
 from groklab.theories.fitting.domain import Domain, departures
-from groklab.theories.fitting.likelihood import Fit
+from groklab.theories.fitting.likelihood import restored
 from groklab.theories.fitting.reading import terms_of
 from groklab.theories.inputs import Inputs, inputs_of
+from groklab.theories.learned.field import FIELD
+from groklab.theories.predictor import Outlook, Predictor
 from groklab.theories.registry import find_theory
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, main_rung
 from groklab.theories.theory import Terms, Theory
-
-SHIPPED_PATH = Path(__file__).with_name("shipped.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +36,9 @@ class Prediction:
     refused: str | None = None
     warnings: list[str] = field(default_factory=list)
     held_out: dict[str, Any] | None = None  # the theory's score on runs made after its freeze
+    critical_fraction: float | None = None  # below it, the run more likely never generalises
+    at: int | None = None  # the last step that a forecast saw
+    used: list[str] = field(default_factory=list)  # what that forecast read
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,6 +51,10 @@ class FittedTheory:
     theory: Theory
     summary: dict[str, Any]
     domain: Domain
+
+    @cached_property
+    def _fit(self) -> Predictor:
+        return restored(self.theory, self.summary)
 
     def __repr__(self) -> str:
         return f"<FittedTheory {self.theory.name} {self.summary['fit']['constants']}>"
@@ -66,35 +72,46 @@ def predict_from_config(fitted: FittedTheory, config: Config) -> Prediction:
 
 
 def answer(fitted: FittedTheory, inputs: Inputs, config: Config) -> Prediction:
-    theory, fit, steps = fitted.theory, Fit(**fitted.summary["fit"]), config.train.steps
+    theory, fit = fitted.theory, fitted._fit  # noqa: SLF001
     try:
         terms = terms_of(theory, inputs)
-        step = fit.predict(theory, terms)
+        outlook = fit.outlook(theory, terms, inputs)
     except Refusal as refusal:
         return refusal_by(fitted, str(refusal))
-    offsets = fitted.summary["interval"]  # None if the fit had one family
-    interval = offsets and [max(1, round(step * 10**offset)) for offset in offsets]
-    return Prediction(
-        theory=theory.name,
-        t_gen=round(step),
-        interval=interval,
-        budget=_round_up(stop_after(interval[1])) if interval else None,
-        steps=steps,
-        probability=round(fit.chance(theory, terms, inputs, steps), 3) if fit.odds else None,
+    # A fit to one family has no interval.
+    outlook = outlook._replace(interval=outlook.interval or fitted.summary["interval"])
+    warnings = *_family_warnings(fitted, inputs), *departures(inputs, fitted.domain)
+    return replace(
+        prediction_of(theory.name, outlook, config.train.steps),
         drivers=_drivers(theory, fit, terms),
-        warnings=[*_family_warnings(fitted, inputs), *departures(inputs, fitted.domain)],
+        warnings=[*outlook.warnings, *warnings],
         held_out=_held_out(fitted),
     )
 
 
-def observed(fitted: FittedTheory, t_gen: int, config: Config) -> Prediction:
+def prediction_of(name: str, outlook: Outlook, steps: int, earliest: int = 1) -> Prediction:
+    shifts = (0, *(outlook.interval or ()))
+    t_gen, *interval = (max(earliest, round(outlook.t_gen * 10**shift)) for shift in shifts)
     return Prediction(
-        theory=fitted.theory.name,
+        theory=name,
+        t_gen=t_gen,
+        interval=interval or None,
+        budget=_round_up(stop_after(interval[1])) if interval else None,
+        steps=steps,
+        probability=round(outlook.chance(steps), 3) if outlook.chance else None,
+        critical_fraction=outlook.critical_fraction,
+        warnings=list(outlook.warnings),
+    )
+
+
+def observed(name: str, t_gen: int, steps: int) -> Prediction:
+    return Prediction(
+        theory=name,
         t_gen=t_gen,
         interval=[t_gen, t_gen],
         budget=_round_up(stop_after(t_gen)),
-        steps=config.train.steps,
-        probability=float(t_gen <= config.train.steps),
+        steps=steps,
+        probability=float(t_gen <= steps),
         observed=True,
     )
 
@@ -132,12 +149,9 @@ def _held_out(fitted: FittedTheory) -> dict[str, Any] | None:
     }
 
 
-def _drivers(theory: Theory, fit: Fit, terms: Terms) -> list[dict[str, Any]]:
+def _drivers(theory: Theory, fit: Predictor, terms: Terms) -> list[dict[str, Any]]:
     """By what factor each group of terms moves t_gen from where a typical fitted run has it."""
-
-    def log_step(terms: Terms) -> float:
-        return float(theory.law(terms, fit.constants))
-
+    log_step = partial(fit.log_step, theory)
     shifts = {
         cause: log_step(terms) - log_step({**terms, **{n: fit.typical[n] for n in names}})
         for cause, names in theory.drivers.items()
@@ -152,15 +166,16 @@ def _round_up(steps: int) -> int:
     return min(int(math.ceil(steps / unit) * unit), MAX_STEPS)
 
 
-@cache
-def shipped() -> dict[str, Any]:
-    """The constants and scores of the latest freeze. tools/ship_theories.py writes them."""
-    return json.loads(SHIPPED_PATH.read_bytes())  # type: ignore[no-any-return]
-
-
 def shipped_theory(name: str | None = None, tier: str = "config") -> FittedTheory:
-    theory = find_theory(name or shipped()["defaults"][tier])
+    theory = find_theory(name or (FIELD if tier == "config" else shipped()["defaults"][tier]))
+    if theory is FIELD:
+        return _shipped_field()
     for entry in shipped()["theories"]:
         if entry["theory"] == theory.name:
             return FittedTheory(theory, entry, shipped()["domain"])
     raise InputError(f"{theory.name} has no constants yet. Pass groklab.fit_theory(...) instead.")
+
+
+@cache
+def _shipped_field() -> FittedTheory:
+    return FittedTheory(FIELD, shipped_field()["theory"], shipped_field()["domain"])

@@ -35,7 +35,7 @@ def predict_from_probe(fitted: FittedTheory, config: Config, train: Train) -> Pr
     inputs, window = inputs_of(config.settings), fitted.theory.window
     run = train(_start_of(config, window))
     if run.t_gen is not None:
-        found = observed(fitted, run.t_gen, config)
+        found = observed(fitted.theory.name, run.t_gen, config.train.steps)
     elif probe := probe_of(run, window):
         found = answer(fitted, replace(inputs, probe=probe), config)
     else:

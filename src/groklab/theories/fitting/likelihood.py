@@ -7,8 +7,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -19,6 +19,7 @@ from groklab.theories.fitting.chance import fit_odds, normal_below, sigmoid
 from groklab.theories.fitting.pilots import Price
 from groklab.theories.fitting.reading import Reading, terms_of
 from groklab.theories.inputs import Inputs
+from groklab.theories.predictor import LearnedTheory, Outlook, Predictor
 from groklab.theories.theory import Constants, Terms, Theory, linear
 
 # The scatter law: ln σ = base + attention·[transformer] + fraction·(f − 0.6).
@@ -34,6 +35,10 @@ def _scatter_terms(inputs: Inputs) -> list[float]:
 
 @dataclass(frozen=True)
 class Fit:
+    """A theory's law as a Predictor."""
+
+    max_folds: ClassVar = 20
+
     constants: dict[str, float]
     scatter: dict[str, float]
     unidentified: list[str]  # left at their starting values
@@ -42,13 +47,24 @@ class Fit:
     odds: dict[str, float] = field(default_factory=dict)  # the log odds of generalising, per term
     typical: dict[str, float] = field(default_factory=dict)  # each term's mean, for `drivers`
 
+    @classmethod
+    def fitted(cls, theory: Theory, readings: Sequence[Reading]) -> "Fit":
+        return fit_theory(theory, readings)
+
+    def log_step(self, theory: Theory, terms: Terms) -> float:
+        return float(theory.law(terms, self.constants))
+
+    def outlook(self, theory: Theory, terms: Terms, inputs: Inputs) -> Outlook:
+        chance = partial(self.chance, theory, terms, inputs) if theory.chance else None
+        return Outlook(self.predict(theory, terms), chance)
+
     def predict(self, theory: Theory, terms: Terms) -> float:
         """t_gen, in steps. Raises Refusal."""
         if self.n == self.n_censored:
             raise Refusal("The theory was fitted on no run that generalised.")
         if theory.objection and (reason := theory.objection(terms, self.constants)):
             raise Refusal(reason)
-        log_step = float(theory.law(terms, self.constants))
+        log_step = self.log_step(theory, terms)
         if not math.isfinite(log_step):
             raise Refusal("The theory gives no finite number here.")
         return float(10 ** min(max(log_step, 0), 15))
@@ -61,6 +77,14 @@ class Fit:
     def on_time(self, theory: Theory, terms: Terms, inputs: Inputs, budget: float) -> float:
         sigma = math.exp(np.dot(_scatter_terms(inputs), [self.scatter[k] for k in SCATTER_START]))
         return normal_below(math.log10(max(budget, 1) / self.predict(theory, terms)) / sigma)
+
+
+def predictor_of(theory: Theory) -> type[Predictor]:
+    return theory.predictor if isinstance(theory, LearnedTheory) else Fit
+
+
+def restored(theory: Theory, summary: Mapping[str, Any]) -> Predictor:
+    return predictor_of(theory)(**summary["fit"])
 
 
 def price_of(theory: Theory, summary: Mapping[str, Any]) -> Price | None:

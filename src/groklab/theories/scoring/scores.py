@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,10 @@ from groklab.errors import Refusal
 from groklab.runs.run import IMPORTED
 from groklab.theories.fitting.cases import Case
 from groklab.theories.fitting.chance import BUDGET_SHARES, calibration
-from groklab.theories.fitting.likelihood import Fit
 from groklab.theories.fitting.reading import Reading
-from groklab.theories.inputs import Inputs
+from groklab.theories.predictor import Outlook, Predictor
 from groklab.theories.scoring.noise import Noise
-from groklab.theories.theory import Terms, Theory
+from groklab.theories.theory import Theory
 
 LADDER = (0.15, 0.30, 0.50)
 MAIN_TOLERANCE = 0.30
@@ -34,6 +33,8 @@ class Answer:
     diverged: bool = False  # and so not censored: more steps would not have helped
     chances: Sequence[float] | None = None  # of generalising within BUDGET_SHARES of its budget
     interval: Sequence[float] | None = None  # in dex around the prediction
+    critical_fraction: float | None = None
+    cuts: Sequence["Cut"] = ()  # forecasts from its curve, if the study froze a forecaster
 
     @property
     def covered(self) -> bool | None:
@@ -60,6 +61,14 @@ class Answer:
         return past_budget if form in ("pooled", "overall") else None
 
 
+class Cut(NamedTuple):
+    """Forecasts from one step of a run: with its config, and from the curve alone."""
+
+    at: int
+    config: Answer
+    curve: Answer
+
+
 FORMS = {
     "generalised": "runs that generalised and got a number",
     "strict": "runs that generalised, with a refusal as a miss",
@@ -70,30 +79,33 @@ FORMS = {
 Answered = tuple[Case, Answer]
 
 
-def answer_of(
-    case: Case, predicted: float | None, refused: bool, chances: Sequence[float] | None = None
-) -> Answered:
+def answer_of(case: Case, predicted: float | None, refused: bool, **more: Any) -> Answered:
     run = case.run
-    return case, Answer(predicted, refused, run.t_gen, run.steps, run.status == "diverged", chances)
+    return case, Answer(predicted, refused, run.t_gen, run.steps, run.status == "diverged", **more)
 
 
-def chances_of(
-    theory: Theory, fit: Fit, terms: Terms, inputs: Inputs, budget: int
-) -> list[float] | None:
-    if not theory.chance:
-        return None
-    return [round(fit.chance(theory, terms, inputs, share * budget), 4) for share in BUDGET_SHARES]
+def details_of(outlook: Outlook, budget: int) -> dict[str, Any]:
+    """An Answer's fields beside the step."""
+    chance = outlook.chance
+    chances = [round(chance(share * budget), 4) for share in BUDGET_SHARES] if chance else None
+    own = {"interval": outlook.interval, "critical_fraction": outlook.critical_fraction}
+    return {"chances": chances, **own}
 
 
-def answer(theory: Theory, fit: Fit, reading: Reading) -> Answered:
+def answer(theory: Theory, fit: Predictor, reading: Reading) -> Answered:
     case, terms = reading.case, reading.terms
     if terms is None:
         return answer_of(case, None, reading.refused is not None)
     try:
-        chances = chances_of(theory, fit, terms, case.inputs, case.budget)
-        return answer_of(case, fit.predict(theory, terms), False, chances)
+        outlook = fit.outlook(theory, terms, case.inputs)
+        return answer_of(case, outlook.t_gen, False, **details_of(outlook, case.budget))
     except Refusal:
         return answer_of(case, None, True)
+
+
+def coverage(answers: Iterable[Answer]) -> float | None:
+    inside = [a.covered for a in answers if a.covered is not None]
+    return sum(inside) / len(inside) if inside else None
 
 
 def share(answers: Sequence[Answered], tolerance: float, form: str) -> float | None:

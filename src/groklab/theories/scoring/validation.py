@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from groklab.theories.fitting.cases import Case, with_families_merged
-from groklab.theories.fitting.likelihood import fit_theory, price_of
+from groklab.theories.fitting.likelihood import fit_theory, predictor_of, price_of
 from groklab.theories.fitting.reading import Reading, read_cases
 from groklab.theories.scoring.noise import PUBLISHED_NOISE, Noise, within_cells
 from groklab.theories.scoring.scores import (
@@ -34,7 +34,6 @@ AXES: dict[str, Callable[[Case], Hashable]] = {
     "depth": lambda case: case.inputs.config.get("model.layers"),
 }
 MIN_REPLICATES = 10
-MAX_FOLDS = 20
 
 
 def leave_out(
@@ -42,14 +41,15 @@ def leave_out(
 ) -> list[Answered]:
     """Each case's answer from a fit without any case of its level. Empty if there is one level.
 
-    Levels past MAX_FOLDS share folds, which are dealt out from the largest level down.
+    Many levels share folds, which are dealt out from the largest level down.
     """
-    sizes = Counter(level(reading.case) for reading in readings)
-    folds = {name: rank % MAX_FOLDS for rank, (name, _) in enumerate(sizes.most_common())}
+    sizes, predictor = Counter(level(reading.case) for reading in readings), predictor_of(theory)
+    folds = {name: rank % predictor.max_folds for rank, (name, _) in enumerate(sizes.most_common())}
     levels = [folds[level(reading.case)] for reading in readings]
     answers = []
     for held in dict.fromkeys(levels) if len(set(levels)) > 1 else ():
-        fit = fit_theory(theory, [r for r, at in zip(readings, levels, strict=True) if at != held])
+        others = [r for r, at in zip(readings, levels, strict=True) if at != held]
+        fit = predictor.fitted(theory, others)
         answers += [
             answer(theory, fit, r) for r, at in zip(readings, levels, strict=True) if at == held
         ]
@@ -67,11 +67,12 @@ def _interval(families: Iterable[Sequence[Answered]]) -> list[float] | None:
 
 
 def _covered(families: dict[str, list[Answered]]) -> dict[str, list[bool]]:
-    """Whether each run lies in the interval that the other families' errors give."""
+    """Whether each run lies in its own interval, or else in that of the other families' errors."""
     covered = {}
     for name, own in families.items():
         if interval := _interval(theirs for other, theirs in families.items() if other != name):
-            covered[name] = [interval[0] <= -error <= interval[1] for error in errors_of(own)]
+            answers = (replace(a, interval=a.interval or interval) for _, a in own)
+            covered[name] = [a.covered for a in answers if a.covered is not None]
     return covered
 
 
@@ -100,7 +101,7 @@ def _evaluate(theory: Theory, cases: Sequence[Case], pilots: Sequence[Case]) -> 
     base = theory.priced_by
     priced = {"pricing": asdict(fit_theory(base, read_cases(base, cases))) if base else None}
     readings = read_cases(theory, cases, [*cases, *pilots], price_of(theory, priced))
-    fit = fit_theory(theory, readings)
+    fit = predictor_of(theory).fitted(theory, readings)
     noise = measured_noise(cases) if theory.tier == "config" else None
     in_sample = [answer(theory, fit, reading) for reading in readings]
     by_family = leave_out(theory, readings, family_of)

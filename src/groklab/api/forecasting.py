@@ -1,0 +1,75 @@
+"""Forecasting a run from the start of its curve, from Python."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from groklab.api.destination import Attachment
+from groklab.api.importing import flags_of, logged_runs
+from groklab.api.training import Spec
+from groklab.config.keys import Settings
+from groklab.errors import InputError
+from groklab.grids.imported import ImportedConfig, read_imported_settings
+from groklab.runs.run import IMPORTED, Run, columns_of
+from groklab.theories.answering.forecasting import NAME, forecast_of
+from groklab.theories.answering.predicting import Prediction
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def forecast(
+    curve: Run | DataFrame | str | Path, *specs: Spec, at: int | None = None, **columns: Any
+) -> Prediction:
+    """Forecast t_gen from the start of a run, a log file or a DataFrame. Nothing is stored.
+
+    `specs` say what is known of the config, as for `import_logs`, which also takes `columns`.
+    train.steps among them is the budget whose chance is given. `at` is the last step to look at.
+
+    >>> import pandas as pd
+    >>> log = pd.DataFrame({"step": [0, 500, 1000, 1500], "test_acc": [0.01, 0.02, 0.08, 0.3]})
+    >>> found = groklab.forecast(log, "train.steps=20000")
+    >>> found.at, found.t_gen > found.at, found.used
+    (1500, True, ['test_acc', 'steps'])
+    """
+    if isinstance(curve, Run):
+        run, settings = curve, _with_specs(curve, specs)
+    else:
+        run = _only_run(curve, specs, columns)
+        settings = run.settings
+    if run.status == "crashed":
+        raise InputError("This run crashed, so it has no curve.")
+    at = _cut(run, at)
+    if run.status == "diverged" and run.t_gen is None and at >= run.steps:
+        return Prediction(theory=NAME, refused=f"The run diverged by step {run.steps:,}.", at=at)
+    return forecast_of(columns_of(run), settings, at, in_steps=run.time_unit == "step")
+
+
+def _with_specs(run: Run, specs: tuple[Spec, ...]) -> Settings:
+    given, preset = read_imported_settings(specs)
+    if preset is not None and run.engine != IMPORTED:
+        raise InputError(f"groklab trained this run and knows its config. Leave out {preset}.")
+    known = run.settings | given
+    return known if preset is None else ImportedConfig.of(known, preset).settings
+
+
+def _only_run(source: DataFrame | str | Path, specs: tuple[Spec, ...], columns: Any) -> Run:
+    flags = replace(flags_of(**columns), needs_train=False)
+    found = logged_runs(source, Attachment(specs), flags)
+    if len(found) > 1:
+        raise InputError(
+            f"This log holds {len(found)} runs, and a forecast is of one. `groklab import` stores "
+            "them, and then each can be forecast by its id."
+        )
+    return found[0][1]
+
+
+def _cut(run: Run, at: object) -> int:
+    if at is None:
+        return run.steps
+    if isinstance(at, bool) or not isinstance(at, Real) or not float(at) >= 1:
+        raise InputError(f"at={at!r} is not allowed. It must be a step from 1.")
+    return int(min(float(at), run.steps))

@@ -1,0 +1,146 @@
+"""A test of the field predictor from lock to verdicts, on made-up runs that follow a known law."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+import groklab
+from groklab.runs.store import writable
+from groklab.studies.held_out import field_draw
+from groklab.studies.held_out.field_settings import USUAL_TASKS
+from groklab.studies.hypotheses.of_theories import Lead
+from groklab.studies.hypotheses.quantities import Quantities
+from groklab.studies.locks import chain
+from groklab.studies.protocol.folder import Folder
+from groklab.theories.learned import field, forecaster
+from groklab.theories.scoring import validation
+from groklab.theories.scoring.scores import Answer
+from tests.helpers import config_of, make_run, make_trace
+from tests.synthetic import fill, write_study
+
+PROTOCOL = """
+title = "The field"
+question = "Is it predicted?"
+forecast.share = 0.8
+
+[prediction]
+theory = "cycle4"
+rivals = ["clock"]
+stores = ["../corpus"]
+curves = true
+held_out = ["all", "known", "new"]
+draw = { families = 3, runs_per_family = 4, field = { known_runs = 16, run_seconds = 200 } }
+
+[runs]
+all.drawn = "all"
+known.drawn = "known"
+new.drawn = "new"
+
+[[hypotheses]]
+name = "Lead"
+claim = "It leads the clock."
+runs = "all"
+statistic = { kind = "lead", over = "clock", tolerance = 0.3 }
+rule = { max = 0.05 }
+
+[[hypotheses]]
+name = "Chance"
+claim = "Its chance is sharp."
+runs = "all"
+statistic = { kind = "brier" }
+rule = { max = 0.2 }
+
+[[hypotheses]]
+name = "Curves"
+claim = "Curves tell the step."
+runs = "all"
+statistic = { kind = "forecast", tolerance = 0.3 }
+rule = { min = 0.8 }
+"""
+
+
+def by_the_law(config):
+    """The step falls steeply with the fraction, and below 0.5 it never comes."""
+    fraction, budget = config.task.train_fraction, config.train.steps
+    t_gen = 400 * (0.7 / fraction) ** 5 * 10 ** np.random.RandomState(config.seed).normal(0, 0.05)
+    steps = np.unique(np.geomspace(1, min(budget, 3000), 50).round())
+    rise = np.minimum(steps / t_gen, 1) ** 2 if fraction > 0.5 else 0
+    return make_trace([0, *steps], test_acc=np.append(0, rise + 0 * steps))
+
+
+@pytest.fixture
+def small_and_quick(monkeypatch):
+    monkeypatch.setattr(field, "SEARCH", field.SEARCH._replace(landmarks=60, reaches=(7,)))
+    monkeypatch.setattr(forecaster, "SEARCH", forecaster.SEARCH._replace(landmarks=40))
+    monkeypatch.setattr(field.FieldFit, "max_folds", 1)
+    monkeypatch.setattr(forecaster, "FOLDS", 3)
+    monkeypatch.setattr(validation, "AXES", {})
+    monkeypatch.setattr(field_draw, "PRIMES", (17, 23))
+    monkeypatch.setattr(chain, "field_fingerprint", lambda: "the same")
+
+
+def store_corpus():
+    random = np.random.RandomState(0)
+    for seed in range(150):
+        fraction = round(random.uniform(0.2, 0.9), 2)
+        settings = {"task.p": 13, "task.train_fraction": fraction, "train.steps": 3000}
+        config = config_of(settings, {"seed": seed})
+        writable("corpus").save(make_run(config, by_the_law(config)))
+
+
+@pytest.mark.slow
+def test_from_lock_to_verdicts(small_and_quick):
+    store_corpus()
+    study = write_study(PROTOCOL)
+    study.lock()
+    study.freeze()
+    study.draw()
+    groups = Folder(study.path).protocol.runs
+    known, new = groups["known"].configs, groups["new"].configs
+    assert (len(known), len(new), len({config.task.rule for config in new})) == (16, 12, 3)
+    assert {config.task.name for config in known} <= USUAL_TASKS.keys()
+    committed = json.loads(Path("study/locks/draw.json").read_text())["theories"]
+    assert committed.keys() == {"cycle4", "clock"}
+    assert len({tuple(interval) for interval in committed["cycle4"]["intervals"]}) > 10
+
+    results = fill(study, by_the_law).report()
+    runs = results["prediction"]["runs"]
+    errors = [(run["chances"][-1] - (run["t_gen"] is not None)) ** 2 for run in runs]
+    _, chance, curves = results["hypotheses"]
+    assert chance["statistic"] == pytest.approx(np.mean(errors), abs=1e-4)
+    assert curves["statistic"] == results["forecast_scores"]["config"]["share"]
+    assert curves["figures"]["cuts"] > 10
+    assert [scores[0]["n"] for scores in results["scores_by_set"].values()] == [16, 12]
+    for rows in results["scores_by_part"].values():
+        assert sum(row["n"] for row in rows.values()) == 28
+    assert "By architecture" in Path("study/report/report.md").read_text()
+    assert study.verify().ok
+
+
+def test_the_lead_is_a_sign_test_over_families():
+    def run(rule, own, rival, t_gen=100):
+        answers = {k: Answer(v, False, t_gen, 9999) for k, v in ((None, own), ("clock", rival))}
+        return Quantities({"task.rule": rule}, None, answers)
+
+    runs = [run(rule, 100, 900) for rule in "aaabcdef"]
+    runs += [run("g", 900, 100), run("h", 100, 100), run("f", 900, 100), run("i", 1, 1e6, None)]
+    found = Lead(kind="lead", over="clock", tolerance=0.3).measure(runs).figures
+    expected = binomtest(5, 6, alternative="greater").pvalue
+    assert found == pytest.approx({"p_value": expected, "ahead": 5, "behind": 1})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('rivals = ["clock"]', 'rivals = ["constant"]', "not in prediction.rivals"),
+        ("curves = true", "", "needs prediction.curves"),
+        ('theory = "cycle4"', 'theory = "constant"', "builds on cycle4"),
+        ('new.drawn = "new"', 'new.drawn = "slow"', "and no slow"),
+    ],
+)
+def test_a_plan_that_could_not_be_scored_is_not_locked(old, new, message):
+    with pytest.raises(groklab.InputError, match=message):
+        write_study(PROTOCOL.replace(old, new)).lock()

@@ -1,0 +1,126 @@
+"""Forecasts from the start of a curve, by the forecaster that ships."""
+
+import itertools
+import math
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import groklab
+from groklab.report import progress
+from groklab.runs.checkpoint import Checkpoint
+from groklab.runs.store import writable
+from groklab.sweeps.progress import Progress
+from tests.helpers import ROOT, cli, config_of, make_run
+
+COLUMNS = ["test_acc", "train_acc", "test_loss", "train_loss", "weight_norm"]
+
+
+@cache
+def slow_runs():
+    """Addition in the `transformer` preset. The forecaster was fitted to these, among others."""
+    runs = groklab.Store(ROOT / "studies/clock-1/runs").runs()
+    usual = (r for r in runs if r.settings.get("task.name") == "modadd" and (r.t_gen or 0) > 2000)
+    return [run for run in usual if run.settings["model.kind"] == "transformer"]
+
+
+@pytest.fixture
+def run():
+    return slow_runs()[0]
+
+
+def test_it_follows_the_curve_as_the_jump_nears():
+    errors = [
+        [
+            math.log10(groklab.forecast(run.trace, at=share * run.t_gen).t_gen / run.t_gen)
+            for share in (0.1, 0.9)
+        ]
+        for run in slow_runs()[:12]
+    ]
+    early, late = np.abs(errors).mean(axis=0)
+    assert late < min(early, 0.1)
+
+
+def test_nothing_after_the_cut_is_read(run):
+    trace, spoilt = run.trace, run.trace
+    spoilt.loc[trace.step > 700, COLUMNS] = 0.99
+    found = [groklab.forecast(t, at=700) for t in (trace, spoilt, trace[trace.step <= 700])]
+    assert found[0] == found[1]
+    assert found[0].t_gen == found[2].t_gen
+    assert 700 < found[0].interval[0] < found[0].t_gen < found[0].interval[1]
+    assert found[0].used == [*COLUMNS, "steps"]
+    assert not Path("runs").exists()
+
+
+def test_a_run_and_its_log_with_its_config_agree(run):
+    own = groklab.forecast(run, at=500)
+    logged = groklab.forecast(run.trace, "transformer", dict(run.settings), at=500)
+    assert own == logged
+    assert own.used[-2:] == ["rates", "config"]
+    partial = groklab.forecast(run.trace, "optimizer.lr=1e-3", "optimizer.weight_decay=1", at=500)
+    assert partial.used[-1] == "rates"
+
+
+def test_the_log_grid_hardly_matters(run):
+    steps = np.arange(0, 1501, 100)
+    coarse = {key: np.interp(steps, run.trace.step, column) for key, column in run.trace.items()}
+    found = groklab.forecast(pd.DataFrame(coarse).assign(step=steps)).t_gen
+    assert found == pytest.approx(groklab.forecast(run.trace, at=1500).t_gen, rel=0.25)
+
+
+def test_any_columns_may_be_missing(run):
+    for kept in itertools.combinations(COLUMNS[1:], 2):
+        found = groklab.forecast(run.trace[["step", "test_acc", *kept]], at=0.7 * run.t_gen)
+        assert found.used == ["test_acc", *kept, "steps"]
+        assert run.t_gen / 3 < found.t_gen < 3 * run.t_gen
+
+
+def test_the_chance_is_for_the_budget_and_grows_with_it(run):
+    found = [groklab.forecast(run, f"train.steps={n}", at=500) for n in (510, 3000, 90_000, 400)]
+    assert found[0].probability < 0.05 < found[1].probability < found[2].probability
+    assert [f.steps for f in found] == [510, 3000, 90_000, 5000]
+
+
+def test_a_run_that_has_stalled_is_unlikely():
+    runs = groklab.Store(ROOT / "studies/field-corpus/runs").runs()
+    stalled = [r for r in runs if r.status == "memorised" and r.steps > 20_000][:20]
+    chances = [groklab.forecast(r.trace).probability for r in stalled]
+    assert np.median(chances) < 0.3
+
+
+def test_the_command_takes_a_file_or_an_id(run):
+    writable("runs").save(make_run(config_of(dict(run.settings)), run.trace.to_dict("list")))
+    found = cli("forecast", groklab.Store().runs()[0].id[:8], "--at", 500, "--json").json
+    assert found == groklab.forecast(run, at=500).to_dict()
+    assert (found["at"], found.keys()) == (500, cli("predict", "--json").json.keys())
+    run.trace.rename(columns={"step": "epoch", "test_acc": "mine"}).to_csv("log.csv", index=False)
+    text = cli("forecast", "log.csv", "--test-acc", "mine", "--at", 500).out
+    assert "within 5,000 epochs" in text
+    assert "generalised already" in cli("forecast", "log.csv", "--test-acc", "mine").out
+
+
+def test_what_cannot_be_forecast_is_said(run):
+    assert "two steps" in groklab.forecast(run.trace[run.trace.step >= 100], at=5).refused
+    assert "threshold" in groklab.forecast(run, "train.gen_threshold=0.8", at=500).warnings[-1]
+    both = pd.concat([run.trace.assign(seed=seed) for seed in (0, 1)])
+    for source, arguments, message in [
+        (both, {}, "holds 2 runs"),
+        (run, {"at": 0}, "from 1"),
+        (run, {"at": "500"}, "from 1"),
+        (run.trace, {"val_acc": "x"}, "Unknown argument"),
+        ([0.1, 0.2], {}, "path or a DataFrame"),
+    ]:
+        with pytest.raises(groklab.InputError, match=message):
+            groklab.forecast(source, **arguments)
+    assert cli("forecast", "abc123").code == cli("forecast", "missing.csv").code == 2
+
+
+@pytest.mark.parametrize(("seconds", "shown"), [(1, False), (60, True)])
+def test_a_long_run_shows_it_in_its_progress_line(run, seconds, shown):
+    trace = run.trace[run.trace.step <= 500].to_dict("list")
+    at = Checkpoint(trace["step"][-1], 40_000, seconds, trace, {}, {})
+    line = progress._describe(Progress(1, 1, active=[(config_of(dict(run.settings)), at)]))
+    assert (f"t_gen ≈ {groklab.forecast(run, at=at.step).t_gen:,} (" in line) == shown
