@@ -3,6 +3,8 @@ PYTHON ?= python3
 # With bench among them, the tests also follow PyTorch's optimisers.
 EXTRAS ?= dev
 TESTED_EXTRAS ?= timestamp tensorboard cluster mnist
+# The test files of `make quick`.
+QUICK ?= config
 BIN := .venv/bin
 # Python then compiles only the modules that are used, which halves the time to install.
 INSTALL := $(BIN)/python -m pip install --no-compile --disable-pip-version-check -c constraints.txt
@@ -13,7 +15,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/gro
 FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 \
 	MALLOC_TOP_PAD_=268435456
 
-.PHONY: demo test bench wheel test-oldest test-newest
+.PHONY: demo test quick docs tutorial bench wheel test-oldest test-newest
 
 demo: .venv/groklab.done
 	$(BIN)/groklab replicate weight-norm
@@ -24,6 +26,22 @@ test: .venv/$(EXTRAS).done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+quick: .venv/$(EXTRAS).done
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not slow" $(QUICK:%=tests/test_%.py)
+
+docs: .venv/docs.done
+	$(BIN)/python docs/reference/write.py
+	$(BIN)/python -m sphinx -q --fresh-env --fail-on-warning docs build/site
+	@echo Open build/site/index.html
+
+tutorial: .venv/notebook.done
+	rm -rf build/tutorial && mkdir -p build/tutorial && cp docs/tutorial.ipynb build/tutorial
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute --inplace \
+		--NotebookClient.record_timing=False build/tutorial/tutorial.ipynb
+	cp build/tutorial/tutorial.ipynb docs
 
 wheel: | $(BIN)/python
 	rm -rf dist

@@ -1,11 +1,32 @@
-"""Tests that run a program once spend nearly all of their time compiling it."""
+"""Tests that run a program for a few steps spend nearly all of their time compiling it."""
+
+from functools import cache
 
 import jax
 
-from groklab.engine.jax_backend.compiling import known_options
+from groklab.engine.jax_backend import compiling
 
-QUICK = known_options({"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False})
+UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICK = compiling.known_options(UNOPTIMISED)
+
+_shipped_options = compiling._compiler_options
 
 
 def quick_jit(function):
     return jax.jit(function, compiler_options=QUICK)
+
+
+@cache
+def _quick_options():
+    return _shipped_options() | QUICK
+
+
+def is_optimising():
+    return compiling._compiler_options is _shipped_options
+
+
+def set_optimising(is_on):
+    """Off, a program compiles in a third of the time. It runs slower, and rounds differently."""
+    if is_on != is_optimising():
+        compiling._compiler_options = _shipped_options if is_on else _quick_options
+        compiling._compile.cache_clear()

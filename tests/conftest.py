@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+from functools import partial
 
 from groklab.sweeps.worker import ONE_CORE
 
@@ -9,8 +11,10 @@ os.environ.update(ONE_CORE)
 import pytest
 from hypothesis import settings
 
-from groklab.grids.resolving import REGISTRIES
-from groklab.networks.registry import MEASURES
+from groklab.sweeps import pools
+from tests.compiling import set_optimising
+from tests.helpers import forget_plugins
+from tests.warm_workers import WarmWorkers, forget_modules
 
 # A shell starts background jobs with Ctrl-C ignored, and commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -32,8 +36,19 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def warm_workers(tmp_path_factory):
+    """Tests that start a command in a process of its own still get new ones."""
+    pools.Workers = partial(WarmWorkers, str(tmp_path_factory.getbasetemp()))
+
+
+def pytest_runtest_setup(item):
+    set_optimising(bool(item.get_closest_marker("optimised")))
+
+
 @pytest.fixture(autouse=True)
-def without_plugins():
+def without_plugins(tmp_path_factory):
+    loaded = set(sys.modules)
     yield
-    for registry in (*REGISTRIES.values(), MEASURES):
-        registry.forget_plugins()
+    forget_plugins()
+    forget_modules(sys.modules.keys() - loaded, str(tmp_path_factory.getbasetemp()))

@@ -14,6 +14,8 @@ import psutil
 from groklab.api.training import configs_of
 from groklab.cli.main import main
 from groklab.engine.provenance import jax_provenance
+from groklab.grids.resolving import REGISTRIES
+from groklab.networks.registry import MEASURES
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.run import finished_run
 from groklab.runs.trace import TRACE_KEYS
@@ -28,6 +30,11 @@ COMMAND = (sys.executable, "-m", "groklab")
 def config_of(*specs):
     (config,) = configs_of(specs)
     return config
+
+
+def forget_plugins():
+    for registry in (*REGISTRIES.values(), MEASURES):
+        registry.forget_plugins()
 
 
 def make_trace(steps, **columns):

@@ -17,6 +17,8 @@ from groklab.runs.run import columns_of
 from groklab.runs.store import writable
 from tests.helpers import COMMAND, TINY, grokking_trace, make_run, spawn, wait_until
 
+pytestmark = pytest.mark.optimised  # as the commands in other processes are
+
 
 def stored():
     return {path.name: path.read_bytes() for path in writable("runs")._files()}

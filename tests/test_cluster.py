@@ -18,6 +18,8 @@ from groklab.runs.store import writable
 from groklab.sweeps import cluster, pools, runner
 from tests.helpers import TINY, cli, on_each_slice, trainers_under, wait_until
 
+pytestmark = pytest.mark.optimised  # as the workers under Dask are
+
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
 

@@ -1,36 +1,39 @@
+"""The manual: its examples print what it shows, and its reference is what the code says."""
+
+import ast
+import inspect
+import json
 import re
-import shlex
+import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import groklab
-from groklab.config.keys import KEYS, MEASURE_KEYS
-from groklab.networks.registry import MEASURES
+from groklab.config.keys import KEYS
+from groklab.config.presets import PRESETS
+from groklab.networks.measures import BUILT_IN as MEASURES
 from groklab.runs.run import RUN_FIELDS
+from groklab.studies.hypotheses import statistics
 from groklab.studies.hypotheses.quantities import MEASURED
-from tests.helpers import ROOT, cli
+from groklab.studies.protocol.folder import bundled_names
+from groklab.theories import registry
+from tests.helpers import ROOT
+from tests.printed import NUMBER, agrees, check_page, check_session, examples_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SWITCHES = {key for key in KEYS if key.startswith(("intervention.", "measure."))}
+PUBLIC = {name: getattr(groklab, name) for name in groklab.__all__}
+MEASURE_NAMES = [measure.__name__ for measure in MEASURES]
 
 
-def blocks(page, *languages):
-    found = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
-    return [(language, code) for language, code in found if language in languages]
-
-
-def test_the_first_study_works_as_written():
-    for language, code in blocks(ROOT / "docs/first-study.md", "sh", "toml"):
-        if language == "toml":
-            Path("more-data/study.toml").write_text(code)
-            continue
-        for line in code.splitlines():
-            assert cli(*shlex.split(line)[1:]).code == 0, line
-    verdicts = [h["verdict"] for h in groklab.Study("more-data").report()["hypotheses"]]
-    assert verdicts == ["holds", "fails"]
+@pytest.fixture(autouse=True)
+def own_names():
+    with mock.patch.dict(registry.THEORIES), mock.patch.dict(statistics._CUSTOM):
+        yield
 
 
 @pytest.fixture
@@ -39,67 +42,122 @@ def checkout():
         Path(folder).symlink_to(ROOT / folder)
 
 
-def shrunk(words):
-    """A training command with a few steps, unless it sets its own budget."""
-    trains = words[0] in ("train", "sweep") and not any("train.steps" in word for word in words)
-    return [*words, "train.steps=5"] if trains else words
+def skip_without_torch(text):
+    if re.search("(import|from) torch", text):
+        pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("3f9a:  holds at 1,100 ± 90 in 7.5 s, and so on", True),
+        ("3f9a: fails at 1,000 ± 5 in 0.1 s", False),
+        ("3f9a: holds at 1,400 ± 5 in 0.1 s", False),
+        ("3f9b: holds at 1,000 ± 5 in 0.1 s", False),
+        ("", False),
+    ],
+)
+def test_what_counts_as_the_same_output(printed, expected):
+    assert agrees("3f9a: holds at 1,000 ± 5 in 0.1 s ...", printed) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.usefixtures("checkout")
+@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+def test_a_page_prints_what_it_shows(page, caplog):
+    skip_without_torch(page.read_text())
+    check_page(page)
+    assert "crashed" not in caplog.text
 
 
 @pytest.mark.usefixtures("checkout")
 @pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if blocks(page, "sh") and page.stem != "first-study"],
-    ids=lambda page: page.name,
+    "name",
+    [n for n, value in PUBLIC.items() if inspect.isfunction(value) or ">>>" in value.__doc__],
 )
-def test_commands_run(page):
-    lines = [line for _, code in blocks(page, "sh") for line in code.splitlines()]
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("groklab")
-    ]
-    assert commands
-    for words in commands:
-        result = cli(*shrunk(words))
-        assert result.code == 0, (words, result.err)
+def test_a_public_function_has_an_example_that_prints_what_it_shows(name):
+    text = inspect.getdoc(PUBLIC[name])
+    assert ">>>" in text
+    skip_without_torch(text)
+    check_session(text, {"__name__": "__main__", "groklab": groklab})
 
 
-@pytest.mark.usefixtures("checkout")
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def run_cell(source, names):
+    """As a notebook does, it shows the value of a last expression."""
+    *body, last = ast.parse(source).body
+    exec(compile(ast.Module(body, []), "<cell>", "exec"), names)
+    if not isinstance(last, ast.Expr):
+        return exec(compile(ast.Module([last], []), "<cell>", "exec"), names)
+    return eval(compile(ast.Expression(last.value), "<cell>", "eval"), names)
+
+
+def without_numbers(text):
+    return re.sub(rf"{NUMBER}(, {NUMBER})*", "0", text)
+
+
 @pytest.mark.slow
-def test_python_examples_run(page):
-    script = "\n".join(code for _, code in blocks(page, "python"))
-    if "import torch" in script:
-        pytest.importorskip("torch")
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, "crashed" in done.stderr) == (0, False), done.stderr
-
-
-def test_the_pytorch_example_fills_its_study():
+@pytest.mark.optimised
+def test_the_tutorial_runs_to_a_verified_report(capsys):
+    """Its cells are plain Python. One tagged `varies` shows numbers that depend on the CPU."""
     pytest.importorskip("torch")
-    subprocess.run([sys.executable, ROOT / "examples/pytorch_recorder.py", "50"], check=True)
+    names = {"__name__": "__main__"}
+    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        value = run_cell("".join(cell["source"]), names)
+        printed = capsys.readouterr().out + ("" if value is None else repr(value))
+        texts = (output.get("text") or output["data"]["text/plain"] for output in cell["outputs"])
+        shown = "".join(map("".join, texts))
+        if "varies" in cell["metadata"].get("tags", ()):
+            shown, printed = without_numbers(shown), without_numbers(printed)
+        assert agrees(shown, printed), printed
+    assert names["study"].verify().ok
+
+
+def test_the_pytorch_example_fills_its_study(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(sys, "argv", ["pytorch_recorder.py", "50"])
+    runpy.run_path(str(ROOT / "examples/pytorch_recorder.py"), run_name="__main__")
     study = groklab.Study("dropout-study")
     assert (len(study.store.runs()), study.pending(), study.verify().ok) == (6, [], True)
+
+
+@pytest.mark.slow  # another version of Typer words its help differently
+def test_the_reference_is_what_the_code_says():
+    pages = runpy.run_path(str(ROOT / "docs/reference/write.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text() != text]
+    assert stale == [], "`make docs` writes them again"
+
+
+@pytest.mark.slow
+def test_the_site_builds_without_a_broken_link():
+    pytest.importorskip("myst_parser")
+    command = [sys.executable, "-m", "sphinx", "-q", "--fail-on-warning", ROOT / "docs", "site"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "tutorial" in Path("site/searchindex.js").read_text()
+
+
+def packages():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    return settings["tool"]["importlinter"]["contracts"][0]["layers"]
 
 
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("config", KEYS.keys() - SWITCHES),
-        ("interventions", SWITCHES - set(MEASURE_KEYS)),
-        ("inside", [*MEASURE_KEYS, *MEASURES]),
+        ("interventions", [key for key in KEYS if key.startswith("intervention.")]),
+        ("inside", MEASURE_NAMES),
         ("formats", RUN_FIELDS),
         ("studies", MEASURED),
+        ("sources", [*PRESETS, *MEASURE_NAMES, *bundled_names()]),
     ],
 )
-def test_reference_pages_are_complete(page, names):
+def test_a_page_leaves_out_no_name(page, names):
     text = (ROOT / f"docs/{page}.md").read_text()
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+def test_the_diagram_has_every_package_in_the_order_of_their_imports():
+    diagram = dict(examples_of(ROOT / "docs/development.md"))["text"]
+    assert re.findall(r"^│ (\w+)", diagram, re.MULTILINE) == packages()

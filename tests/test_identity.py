@@ -14,7 +14,7 @@ from groklab.engine import provenance
 from groklab.studies.evidence.ledger import Ledger
 from groklab.studies.hypotheses import statistics
 from groklab.studies.locks import chain
-from tests.helpers import COMMAND, cli, config_of, grokking_trace
+from tests.helpers import COMMAND, cli, config_of, forget_plugins, grokking_trace
 from tests.synthetic import HEAD, SLOPE, fill, finished_study, write_study
 
 CUSTOM = (
@@ -115,16 +115,19 @@ def test_an_edited_file_that_a_task_reads_gives_another_run():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_command_line_verifies_a_plugins_study_with_and_without_its_code():
     write_study(OWN_STUDY)
     Path("study/t.csv").write_text("0,0,0\n0,1,1\n1,0,1\n1,1,0\n")
     Path("mine.py").write_text(PLUGIN)
     Path("helper.py").write_text("SCALE = 1")
     assert "--plugin FILE" in cli("study", "lock", "study").err
-    for command in ("lock", "run", "report", "verify"):
-        done = run("study", command, "study", "--plugin", "mine.py")
-        assert done.returncode == 0, done.stderr
-    assert "locked hash" not in done.stdout
+    assert run("study", "lock", "study", "--plugin", "mine.py").returncode == 0  # another process
+    for command in ("run", "report", "verify"):
+        done = cli("study", command, "study", "--plugin", "mine.py")
+        assert done.code == 0, done.err
+    assert "locked hash" not in done.out
+    forget_plugins()
 
     shutil.copytree("study", "elsewhere/copy", ignore=shutil.ignore_patterns("t.csv"))
     alone = cli("study", "verify", "elsewhere/copy")

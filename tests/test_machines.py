@@ -164,6 +164,7 @@ def test_a_large_table_is_announced_before_it_is_measured(monkeypatch, caplog):
     assert "Measuring a table of 169 rows" in caplog.text
 
 
+@pytest.mark.optimised
 def test_every_evaluation_sees_the_weights_of_its_own_step():
     """Some releases of JAX reuse a large matrix's first values."""
     wide = "teacher", "task.rows=2000", "task.inputs=784", "model.width=200", "train.steps=4"

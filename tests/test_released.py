@@ -31,8 +31,7 @@ def test_its_program_finds_every_run_and_trains_none():
 def test_its_study_verifies_with_the_plugin_and_its_ledger_is_left_alone():
     ledger = Path("study/ledger.json").read_bytes()
     for command in ("verify", "run", "report", "verify"):
-        arguments = [sys.executable, "-m", "groklab", "study", command, "study"]
-        subprocess.run([*arguments, "--plugin", "program.py"], check=True)
+        assert cli("study", command, "study", "--plugin", "program.py").code == 0
     assert Path("study/ledger.json").read_bytes() == ledger
 
 

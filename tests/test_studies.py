@@ -47,6 +47,7 @@ def assert_not_verified(naming):
 
 @pytest.mark.parametrize("name", bundled_names())
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_committed_results_follow_from_the_traces(name):
     folder = Folder(ROOT / "studies" / name)
     recomputed = study_results(folder, gather_evidence(folder))

@@ -112,7 +112,8 @@ def test_a_killed_worker_is_replaced(monkeypatch):
     def kill_once(progress):
         if progress.active and not killed:
             killed.extend(trainers_under(psutil.Process()))
-            killed[0].kill()
+            for process in killed:
+                process.kill()
 
     (run,) = runner.train_missing([config], writable("runs"), observer=kill_once)
     assert killed

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,9 @@ from groklab.models.initial import initial_weights
 from groklab.models.registry import architecture_of
 from groklab.runs.run import columns_of
 from groklab.sweeps import pools, runner
+from groklab.sweeps.requests import Packer
 from groklab.tasks.build import split_data
-from tests.helpers import COMMAND, ROOT, assert_close, config_of, trainers_under
+from tests.helpers import COMMAND, ROOT, assert_close, cli, config_of, trainers_under
 
 torch = pytest.importorskip("torch")
 
@@ -141,7 +143,16 @@ def test_a_killed_run_ends_exactly_like_a_calm_one(monkeypatch):
     assert (run.engine, columns_of(run)) == ("torch", advance(config).trace)
 
 
-def test_faulty_plugins_are_named_once_each_and_the_sweep_goes_on():
+def test_faulty_plugins_are_named_once_each_and_the_sweep_goes_on(monkeypatch):
+    def hurried(*arguments):
+        """Only the one that hangs, since a busy machine may be slow to start the others."""
+        request = original(*arguments)
+        assert request.timeout >= 99
+        return replace(request, timeout=1) if "hangs" in request.blamed else request
+
+    original = Packer.request
+    monkeypatch.setattr(Packer, "request", hurried)
+    monkeypatch.setenv("GROKLAB_PLUGIN_TIMEOUT", "99")
     Path("mine.py").write_text(
         "import time, groklab, torch\n"
         "from tests.modules import plain\n"
@@ -152,19 +163,14 @@ def test_faulty_plugins_are_named_once_each_and_the_sweep_goes_on():
         "for f in (plain, raises, hangs, wide): groklab.register_model(f.__name__, f)\n"
     )
     kinds = "model.kind=hangs,plain,raises,wide"
-    done = subprocess.run(
-        [*COMMAND, "sweep", "--plugin", "mine.py", kinds, "seed=0,1", *SHORT, "--json"],
-        env=psutil.Process().environ() | {"GROKLAB_PLUGIN_TIMEOUT": "25", "PYTHONPATH": PATHS},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stdout[0], done.stderr.count("crashed")) == (1, "[", 3)
+    done = cli("sweep", "--plugin", "mine.py", kinds, "seed=0,1", *SHORT, "--json", "--jobs", 1)
+    assert (done.code, done.out[0], done.err.count("crashed")) == (1, "[", 3)
     for message in (
         "model.kind=raises: ZeroDivisionError: division by zero (mine.py, line 4).",
-        "model.kind=hangs gave no answer in 25 s",
+        "model.kind=hangs gave no answer in 99 s",
         "model.kind=wide: It gave outputs of shape (3, 2, 3), not (3, 7)",
     ):
-        assert message in done.stderr
+        assert message in done.err
     assert len(groklab.Store().runs("model.kind=plain", "model.hidden=12")) == 2
 
 

@@ -34,6 +34,7 @@ def test_quadratic_groks_near_step_40_and_stops_by_the_rule():
     assert outcome.steps == math.ceil(1.35 * outcome.t_gen) + 10
 
 
+@pytest.mark.optimised
 def test_mlp_groks_as_paper_1_found():
     outcome = outcome_of("paper1")
     assert outcome.t_gen == pytest.approx(2958, rel=0.25)

@@ -94,7 +94,10 @@ def plot(
     `y` against that. `phase` names two keys for a phase diagram.
     `width` is "column", "page" or inches.
 
-    Example: plot(runs, "slope.pdf", x="optimizer.weight_decay")
+    >>> runs = groklab.sweep("quadratic", "task.p=59", "optimizer.weight_decay=3,4,5")
+    >>> figure = groklab.plot(runs, "slope.pdf", x="optimizer.weight_decay")
+    >>> print(figure.get_figwidth())
+    3.25
     """
     chosen, columns = _finished(runs), [y] if isinstance(y, str) else list(y or ())
     file = None if path is None else user_path(path)
@@ -130,6 +133,12 @@ def compare_runs(control: Iterable[Run], treated: Iterable[Run], *more: Iterable
     """The median ratio of treated to control t_gen over pairs of equal seeds, and a sign test.
 
     With more arms it gives a list, of each against the control, with Holm's `p_adjusted`.
+
+    >>> runs = groklab.sweep("quadratic", "task.p=59", "optimizer.weight_decay=3,5", "seed=0..1")
+    >>> control, treated = (runs.where(f"optimizer.weight_decay={d}") for d in (3, 5))
+    >>> found = groklab.compare_runs(control, treated)
+    >>> round(found["ratio"], 2), found["faster"], found["p_value"]
+    ???
     """
     control = _finished(control)
     found = [_compare(control, _finished(arm)) for arm in (treated, *more)]
@@ -165,6 +174,10 @@ def export_weights(
     """Write saved weights as safetensors. Returns the config, which the file's metadata holds too.
 
     With `transformer_lens`, both are under TransformerLens's names.
+
+    >>> run = groklab.train("quadratic", "task.p=59", snapshots="gen")
+    >>> groklab.export_weights(run.id, "gen.safetensors", at="gen")["model"]["width"]
+    500
     """
     check_output_path(user_path(path), [".safetensors"])
     store = as_store(store)
@@ -183,7 +196,12 @@ def logits(
     at: int | str = "end",
     store: Store | str | Path = DEFAULT_STORE,
 ) -> np.ndarray:
-    """The outputs [rows, classes] that saved weights give for rows of inputs."""
+    """The outputs [rows, classes] that saved weights give for rows of inputs.
+
+    >>> run = groklab.train("quadratic", "task.p=59", snapshots="end")
+    >>> groklab.logits(run.id, [[2, 3], [50, 10]]).argmax(axis=1).tolist()
+    [5, 1]
+    """
     store = as_store(store)
     network = network_at(to_config(store.get(id).settings), store.weights(id, at))
     return network.logits(operands)

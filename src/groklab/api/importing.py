@@ -46,6 +46,14 @@ def import_logs(
 
     `specs` attach a config: whole if they name a preset, and otherwise only the keys given.
     What was chosen is logged as a warning, and kept in each run's provenance["notes"].
+
+    >>> import pandas as pd
+    >>> log = pd.DataFrame(
+    ...     {"step": [0, 100, 900], "train_acc": [0, 1, 1], "val_acc": [0, 0.1, 0.98]}
+    ... )
+    >>> (run,) = groklab.import_logs(log, "task.p=23")
+    >>> run.t_mem, run.t_gen
+    (100, 900)
     """
     from pandas import DataFrame
 

@@ -66,7 +66,9 @@ def network(
 
     If the store has no snapshot of that step, the run is replayed up to it, on `device`.
 
-    Example: network(run, at="gen").weights["embed"]
+    >>> run = groklab.train("quadratic", "task.p=59")
+    >>> groklab.network(run, at="gen")
+    ???
     """
     run, step = _one_step(run, at, store)
     with progress_display(progress, "Replaying") as observer:
@@ -133,7 +135,9 @@ def measure(
     `at` lists steps and milestones, or is "log", "log:N" or "every:N". Runs are replayed where
     snapshots are missing, and the values are kept beside them. Crashed runs are left out.
 
-    Example: measure(runs, "restricted_loss", "sharpness", at=[0, "mem", "gen"])
+    >>> run = groklab.train("quadratic", "task.p=59")
+    >>> groklab.measure(run, "fourier_concentration", at=[0, "mem", "gen"]).drop(columns="id")
+    ???
     """
     import pandas as pd
 
@@ -172,7 +176,9 @@ def explain(
 ) -> dict[str, Any]:
     """What the network learnt and when, as `explain --json` prints it. `path` gets the HTML page.
 
-    Example: explain(run, "explain.html")["key_frequencies"]
+    >>> found = groklab.explain(groklab.train("quadratic", "task.p=59"))
+    >>> found["basis"]["operation"], len(found["key_frequencies"])
+    ???
     """
     if path is not None:
         check_output_path(user_path(path), [".html"])

@@ -23,8 +23,13 @@ from groklab.studies.evidence.importing import refuse_if_taken
 class Recorder:
     """Logs your own training loop into a store, or into its place in a locked study.
 
-    with Recorder({"seed": 0}, store="runs") as recorder:
-        recorder.log(step, train_acc=..., test_acc=...)
+    `run` holds the stored run, once the recorder is closed.
+
+    >>> with groklab.Recorder({"model.kind": "my-cnn", "seed": 0}) as recorder:
+    ...     for step in range(0, 1001, 100):
+    ...         recorder.log(step, train_acc=min(1, step / 200), test_acc=step / 1000)
+    >>> recorder.run.t_mem, recorder.run.t_gen
+    (200, 1000)
     """
 
     def __init__(self, *specs: Spec, store: Place = DEFAULT_STORE) -> None:

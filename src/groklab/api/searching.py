@@ -74,7 +74,10 @@ def find(
     It stops once the 95% interval is within ±`tolerance`, by default a 24th of the range.
     If another key has several values, it gives a list with a search for each.
 
-    Example: find("mlp", "train.steps=20000", key="task.train_fraction", between=(0.2, 0.8))
+    >>> specs = "quadratic", "task.p=31", "train.steps=200"
+    >>> found = groklab.find(*specs, key="task.train_fraction", between=(0.3, 0.9))
+    >>> round(found.value, 2), found.generalises
+    ???
     """
     (base, given), key = axes_of(specs), known_key(key)
     span, swept = _range(key, between), swept_keys(specs, key)

@@ -27,7 +27,12 @@ from groklab.sweeps.pools import Hardware
 
 
 class Study:
-    """A study's folder. Each method mirrors a `groklab study` command, and reads the files anew."""
+    """A study's folder. Each method mirrors a `groklab study` command, and reads the files anew.
+
+    >>> study = groklab.Study.init("decay")  # now edit decay/study.toml
+    >>> len(study.lock()), study.verify().ok
+    (64, True)
+    """
 
     def __init__(self, path: str | Path) -> None:
         path = user_path(path)
@@ -42,6 +47,7 @@ class Study:
 
     @property
     def store(self) -> Store:
+        """The store that holds the study's runs."""
         return Folder(self.path).store
 
     def lock(self, *, stores: Iterable[str | Path] = (), authority: str | None = None) -> str:
@@ -139,7 +145,12 @@ def replicate(
     client: Any = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Train a bundled study afresh under its shipped locks, and return its report's results."""
+    """Train a bundled study afresh under its shipped locks, and return its report's results.
+
+    >>> results = groklab.replicate("weight-norm")  # doctest: +SKIP
+    >>> [h["name"] for h in results["hypotheses"] if h["verdict"] == "holds"]  # doctest: +SKIP
+    ['T2', 'T6']
+    """
     study = replica_of(name, out)
     study.run(jobs=jobs, device=device, client=client, progress=progress)
     return study.report()

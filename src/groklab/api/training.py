@@ -99,7 +99,9 @@ def train(
 
     `snapshots` are kept as it trains, and `measures` are then taken on them, without a replay.
 
-    Example: train("transformer", {"optimizer.weight_decay": 3}, "seed=1")
+    >>> run = groklab.train("quadratic", {"task.p": 59}, "seed=1")
+    >>> run.status, run.t_mem, run.t_gen
+    ???
     """
     (config,) = configs_of(specs, single=True)
     return run_config(
@@ -123,7 +125,8 @@ def sweep(
     `client` is a Dask client, or its scheduler's address, to train on instead.
     A run that crashes is returned with that status, and does not stop the others.
 
-    Example: sweep("mlp", {"optimizer.weight_decay": [0.3, 1]}, "seed=0..2")
+    >>> groklab.sweep("quadratic", "task.p=59", {"optimizer.weight_decay": [3, 5]}, "seed=0..1")
+    ???
     """
     configs = configs_of(specs, keep_failed=True)
     watch = Watch.of(snapshots, measures)
@@ -156,15 +159,27 @@ def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def check(*specs: Spec) -> pd.DataFrame:
-    """Check a config's gradients against finite differences, and its decay against the formula."""
+    """Check a config's gradients against finite differences, and its decay against the formula.
+
+    >>> groklab.check("task.p=7", "model.width=16")["passed"].tolist()
+    ???
+    """
     return as_table(check_rows(*specs))
 
 
 def presets() -> pd.DataFrame:
-    """Each preset's name, description and resolved config."""
+    """Each preset's name, description and resolved config.
+
+    >>> groklab.presets().set_index("name")["config"]["nanda"]["task"]
+    ???
+    """
     return as_table(preset_rows())
 
 
 def list_tasks() -> pd.DataFrame:
-    """Each task family's name, formula and size keys."""
+    """Each task family's name, formula and size keys.
+
+    >>> groklab.list_tasks().head(2)
+    ???
+    """
     return as_table(task_rows())

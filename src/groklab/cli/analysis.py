@@ -21,7 +21,10 @@ def compare(
     arms: Annotated[
         str, Argument(metavar="KEY=CONTROL,TREATED,...", help="Such as intervention.grokfast=0,2.")
     ],
-    filters: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...")] = None,
+    filters: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE]...", help="Compare only the runs that match."),
+    ] = None,
     store: StorePath = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
@@ -47,7 +50,7 @@ def compare(
 @app.command()
 def weights(
     id: Annotated[str, Argument(metavar="ID", help="A run with a snapshot at that step.")],
-    out: Annotated[Path, Option(metavar="FILE.safetensors")],
+    out: Annotated[Path, Option(metavar="FILE.safetensors", help="The file to write.")],
     at: Annotated[str, Option(metavar="STEP", help="A step, or mem, gen or end.")] = "end",
     transformer_lens: Annotated[
         bool, Option("--transformer-lens", help="Use TransformerLens's names.")

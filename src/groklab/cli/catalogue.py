@@ -45,7 +45,7 @@ def list_tasks(as_json: AsJson = False) -> None:
 
 @tasks.command()
 def describe(specs: Specs = None, as_json: AsJson = False) -> None:
-    """Measure a task's table: task.name=..., task.rule=... or task.table=FILE.csv."""
+    """Measure the table of a task.name, task.rule or task.table, or show how task.data is read."""
     described = describe_task(*specs or [])
     if as_json:
         return print_json(described)

@@ -1,4 +1,7 @@
-"""Every config key, with its default and the values that it allows."""
+"""Every config key, with its default and the values that it allows.
+
+The `#:` comments become docs/reference/keys.md.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -98,20 +101,33 @@ class Choice(Section):
 class TaskConfig(Choice):
     optional = ("train_rows", "targets", "plugin")
 
+    #: The task family, which `groklab tasks list` prints.
     name: Name = key("modadd", "a name from `groklab tasks list`")
+    #: The modulus. Operands run from 0 to p − 1.
     p: Int = whole(31, 2, 1_000_000)
+    #: The share of rows for training, rounded down.
     train_fraction: Float = key(0.7, "a number above 0 and below 1", gt=0, lt=1)
+    #: The length of a `parity` string.
     bits: Int = whole(12, 2, 62)
+    #: How many of its bits count.
     k: Int = whole(3, 1, 62)
+    #: The rows of `parity` or `teacher`.
     rows: Int = whole(1000, 2, 1_000_000_000)
+    #: The n of S_n, for `perm`.
     degree: Int = whole(4, 2, 20)
+    #: Your own rule, instead of a name.
     rule: Rule = key(None, "an integer expression in a, b, c and p, such as (a*b+a)%p")
+    #: Your own table of tokens, instead of a name.
     table: Hashed = key(None, "the path of a CSV file of arguments and target")
+    #: Your own numbers, instead of a name.
     data: Hashed = key(None, "the path of an npz, CSV or Parquet file, or a folder of IDX files")
+    #: How the targets of `task.data` are read.
     targets: Annotated[Literal["auto", "classes", "numbers"], AnyCase] = key(
         "auto", "auto, classes or numbers"
     )
+    #: A dataset's training rows, instead of a share.
     train_rows: CountOrOff = key(None, "none, or a whole number from 1")
+    #: The hash of what a registered task makes.
     plugin: Hashed = key(None, FILLED_IN)
     failure: str | None = Field(None, exclude=True)  # why its data could not be had
 
@@ -119,43 +135,70 @@ class TaskConfig(Choice):
 class ModelConfig(Choice):
     optional = ("dropout", "positions", "plugin")
 
+    #: The model. On numeric inputs the default is `mlp`.
     kind: Name = key("onehot_mlp", "a built-in model, or a name registered from Python")
+    #: Units in a hidden layer.
     width: Int = whole(256, 1, 65_536)
+    #: Hidden layers, or transformer blocks.
     layers: Int = whole(1, 1, 64)
+    #: The size of an embedding.
     d_model: Int = whole(128, 1, 8192)
+    #: Attention heads.
     heads: Int = whole(4, 1, 8192)
+    #: The hidden units' function. `gelu` is the exact form.
     activation: Annotated[Activation, AnyCase] = key("relu", "relu, gelu, square or tanh")
+    #: Biases in dense layers. Attention and the unembedding have none.
     bias: bool = key(False, "true or false")
+    #: A transformer's LayerNorm. `pre` adds a final one.
     norm: Annotated[Literal["none", "pre", "post"], AnyCase] = key("none", "none, pre or post")
+    #: How the starting weights are drawn.
     init: Annotated[InitScheme | Annotated[Float, Field(gt=0, le=1000)], AnyCase] = key(
         "uniform", "uniform, normal, nanda, torch, or a standard deviation above 0 and up to 1000"
     )
+    #: Multiplies every drawn weight: Omnigrok's alpha.
     init_scale: Float = key(1.0, "a number above 0 and up to 1000", gt=0, le=1000)
+    #: Dropout. Its masks come from the seed and the step.
     dropout: Float = key(0.0, "a rate from 0 to below 1", ge=0, lt=1)
+    #: A transformer's position embeddings.
     positions: Annotated[Literal["learned", "sinusoidal"], AnyCase] = key(
         "learned", "learned or sinusoidal"
     )
+    #: The hash of a registered model's code.
     plugin: Hashed = key(None, FILLED_IN)
 
 
 class OptimizerConfig(Choice):
     optional = ("schedule", "schedule_steps", "clip", "l1", "plugin")
 
+    #: The optimiser.
     name: Name = key("adamw", "a built-in optimiser, or a name registered from Python")
+    #: The learning rate.
     lr: Float = key(1e-3, "a finite number above 0", gt=0)
+    #: As in PyTorch: a step multiplies weights by 1 − lr·weight_decay.
     weight_decay: Float = key(1.0, "a finite number, 0 or more", ge=0)
+    #: Adam's memory of the gradient.
     beta1: Float = key(0.9, "a number from 0 to below 1", ge=0, lt=1)
+    #: Adam's memory of its square.
     beta2: Float = key(0.98, "a number from 0 to below 1", ge=0, lt=1)
+    #: Added to Adam's denominator.
     eps: Float = key(1e-8, "a finite number above 0", gt=0)
+    #: For `sgd_momentum`. It defaults to 0 for `rmsprop` and 0.95 for `muon`.
     momentum: Float = key(0.9, "a number from 0 to below 1", ge=0, lt=1)
+    #: Steps of linear warm-up. The first has a rate of 0.
     warmup: Int = whole(0, 0, MAX_STEPS)
+    #: Whether biases and LayerNorm parameters decay.
     decay_biases: bool = key(True, "true or false")
+    #: `cosine` and `linear` take the rate to 0.
     schedule: Annotated[Literal["constant", "cosine", "linear"], AnyCase] = key(
         "constant", "constant, cosine or linear"
     )
+    #: The step at which they reach 0. Set it if a larger budget should continue the run.
     schedule_steps: CountOrOff = key(None, "a whole number from 1, or none for train.steps")
+    #: The largest norm of the whole gradient.
     clip: AmountOrOff = key(None, "none, or a gradient norm above 0")
+    #: An L1 penalty, added before clipping. Logged losses leave it out.
     l1: Float = key(0.0, "a finite number, 0 or more", ge=0)
+    #: The hash of a registered optimiser's code.
     plugin: Hashed = key(None, FILLED_IN)
 
     def unused_keys(self) -> set[str]:
@@ -166,22 +209,33 @@ class OptimizerConfig(Choice):
 class TrainConfig(Section):
     optional = ("mem_loss", "gen_loss", "tolerance")
 
+    #: The budget.
     steps: Int = whole(60_000, 1, MAX_STEPS)
+    #: Rows a step. They are reshuffled each epoch, and a short last batch is kept.
     batch_size: Annotated[Literal["full"] | Count, AnyCase] = key(
         "full", "full, or a whole number from 1"
     )
+    #: `mse` is the mean over one-hot entries, and `hinge` the sum over wrong classes.
     loss: Annotated[LossName, AnyCase] = key("cross_entropy", "cross_entropy, mse or hinge")
+    #: The training accuracy that defines `t_mem`.
     mem_threshold: Float = key(0.99, "an accuracy above 0 and up to 1", gt=0, le=1)
+    #: The test accuracy that defines `t_gen`.
     gen_threshold: Float = key(0.95, "an accuracy above 0 and up to 1", gt=0, le=1)
+    #: A training loss that defines `t_mem` instead.
     mem_loss: AmountOrOff = key(None, "none, or a loss above 0")
+    #: A test loss that defines `t_gen` instead.
     gen_loss: AmountOrOff = key(None, "none, or a loss above 0")
+    #: A regressed row is right if its mean squared error is below this.
     tolerance: Float = key(0.01, "a squared error above 0", gt=0)
+    #: Steps between logs, or a share of the steps so far. `auto` is 2%.
     log_every: Annotated[Literal["auto"] | Count | Percent, AnyCase] = key(
         "auto", "auto, a whole number from 1, or a whole percentage such as 8%"
     )
+    #: `generalised` stops at step ceil(1.35·t_gen) + 10.
     stop: Annotated[Literal["generalised", "budget"], AnyCase] = key(
         "generalised", "generalised or budget"
     )
+    #: The arithmetic. `float32_textbook` keeps a flaw that published results have.
     precision: Annotated[Precision, AnyCase] = key(
         "float32", "float32, float32_textbook, float64 or bfloat16"
     )
@@ -192,18 +246,27 @@ class TrainConfig(Section):
 
 
 class InterventionConfig(Switches):
+    #: After every update, all weights are rescaled to this norm.
     norm: Annotated[Annotated[Float, Field(gt=0, le=1e8)] | Literal["current"] | None, OrOff] = key(
         None, "none, current, or a weight norm above 0 and up to 1e8"
     )
+    #: The step from which the norm is held. `current` holds the norm at that step.
     norm_from: Int = whole(0, 0, MAX_STEPS)
+    #: Replaces `optimizer.weight_decay`.
     decay: Annotated[Annotated[Float, Field(ge=0)] | None, OrOff] = key(
         None, "none, or a finite number, 0 or more"
     )
+    #: The step from which it does.
     decay_from: Int = whole(0, 0, MAX_STEPS)
+    #: The gain of Grokfast's filter on the gradient.
     grokfast: Float = key(0.0, "a finite gain, 0 or more; its authors use 2", ge=0)
+    #: The filter's memory.
     grokfast_alpha: Float = key(0.98, "a number from 0 to below 1", ge=0, lt=1)
+    #: ⊥Grad: each gradient loses its part along the weights.
     orthograd: bool = key(False, "true or false")
+    #: StableMax takes the place of the softmax.
     stablemax: bool = key(False, "true or false")
+    #: The share of training rows that get a wrong class.
     label_noise: Float = key(0.0, "a share from 0 to 1", ge=0, le=1)
 
     def unused_keys(self) -> set[str]:
@@ -213,10 +276,15 @@ class InterventionConfig(Switches):
 
 
 class MeasureConfig(Switches):
+    #: Logs `norm.NAME` for each parameter.
     layer_norms: bool = key(False, "true or false")
+    #: Logs `fourier_concentration`, with the tokens in their own order.
     fourier: bool = key(False, "true or false")
+    #: Logs `spectral_entropy`, for a built-in model.
     spectral_entropy: bool = key(False, "true or false")
+    #: Logs `restricted_loss` and `excluded_loss` of (a + b) mod p, by training twice.
     restricted_loss: bool = key(False, "true or false")
+    #: Keeps snapshots at these steps and milestones.
     save_weights: Labels = key(
         None, f"up to {MAX_SAVED_WEIGHTS:,} steps, or mem, gen and end, such as 0,500,gen"
     )
@@ -233,7 +301,9 @@ class Config(BaseModel):
     train: TrainConfig
     intervention: InterventionConfig
     measure: MeasureConfig
+    #: Draws the weights, the batches and dropout.
     seed: Int = whole(0, 0, MAX_SEED)
+    #: Draws the split. Unless it is set, it follows `seed`.
     split_seed: Int = whole(0, 0, MAX_SEED)
     snapshots: Moments = Moments()  # not a key, so it is neither stored nor part of the id
 

@@ -58,6 +58,7 @@ class Network:
 
     @property
     def config(self) -> dict[str, Any]:
+        """The run's config, nested or by flat keys."""
         return NestedSettings(self._forward.config.resolved())
 
     @property

@@ -60,7 +60,14 @@ def _check_filter(key: str, value: Any) -> None:
 
 
 class Runs(Sequence[Run]):
-    """A list of runs that turns into DataFrames."""
+    """A list of runs that turns into DataFrames. `+` joins two of them.
+
+    >>> runs = groklab.sweep("quadratic", "task.p=59", "optimizer.weight_decay=3,5", "seed=0..1")
+    >>> runs.where("seed=0", "t_gen>10")
+    <Runs: 2 (2 generalised)>
+    >>> runs.cells()[["optimizer.weight_decay", "runs", "t_gen"]]
+    ???
+    """
 
     def __init__(self, runs: Iterable[Run]) -> None:
         self._runs = list(runs)

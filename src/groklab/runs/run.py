@@ -27,7 +27,14 @@ TimeUnit = Literal["step", "epoch"]
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Run(Outcome):
-    """A run's config, outcome and provenance. Its trace is read when first asked for."""
+    """A run's config, outcome and provenance. Its trace is read when first asked for.
+
+    `config` is nested, and also takes flat keys. For a plain dict, use `dict(run.config)`.
+
+    >>> run = groklab.train("quadratic", "task.p=59")
+    >>> run.config["optimizer.lr"], run.t_gen, run.with_thresholds(gen=0.5).t_gen
+    ???
+    """
 
     id: str
     config: dict[str, Any]

@@ -59,7 +59,12 @@ def read_run(path: Path) -> Run:
 
 
 class Store:
-    """A folder of runs. Any number of processes may read and write it at once."""
+    """A folder of runs. Any number of processes may read and write it at once.
+
+    >>> run = groklab.train("quadratic", "task.p=59", store="pilots")
+    >>> groklab.Store("pilots").runs("status=generalised")
+    <Runs: 1 (1 generalised)>
+    """
 
     def __init__(self, path: str | Path = DEFAULT_STORE) -> None:
         self.path = user_path(path)

@@ -38,6 +38,7 @@ class Boundary:
     runs: list[str] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """The boundary as `find --json` prints it."""
         return asdict(self)
 
 

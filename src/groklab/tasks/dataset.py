@@ -52,6 +52,10 @@ class Dataset:
     are classes, and other numbers are regressed, unless `targets` says "classes" or "numbers".
     Integer targets of shape [rows, length] are several tokens a row, of which a mask, or the
     value -100, leaves some out. `classes` is their number, if some never occur.
+
+    >>> data = groklab.Dataset([[0.1], [0.7], [0.4], [0.9]], ["low", "high", "low", "high"])
+    >>> data.y_train.tolist()
+    [1, 0, 1, 0]
     """
 
     def __init__(

@@ -36,15 +36,19 @@ def _shift_left(value: int, places: int) -> int:
     return value << places
 
 
+def _each(function: Callable[..., Any], *arrays: Any) -> Any:
+    return np.frompyfunc(function, len(arrays), 1)(*arrays)
+
+
 def _exact(function: Callable[..., Any]) -> Callable[..., Any]:
     """Applies `function` to arrays of Python integers, which never overflow."""
 
-    def bounded(*values: int) -> int:
-        result = int(function(*values))
-        _within_limit(result.bit_length())
-        return result
+    def bounded(*arrays: Any) -> Any:
+        results = _each(int, _each(function, *arrays))
+        _within_limit(np.max(_each(int.bit_length, results)))
+        return results
 
-    return lambda *arrays: np.frompyfunc(bounded, len(arrays), 1)(*arrays)
+    return bounded
 
 
 def _constant(value: Any) -> int:

@@ -276,5 +276,7 @@ def register_statistic(name: str, function: CustomFunction) -> None:
 
     It gets a DataFrame with those columns and a row per run, and any `options` as keywords.
     It returns a number, or a dict of named numbers.
+
+    >>> groklab.register_statistic("spread", lambda runs: runs["t"].max() / runs["t"].min())
     """
     _CUSTOM[name] = function
