@@ -42,6 +42,12 @@ def warm_workers(tmp_path_factory):
     pools.Workers = partial(WarmWorkers, str(tmp_path_factory.getbasetemp()))
 
 
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Figures are built, and saved empty. Rendering them is nine tenths of a report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 def pytest_runtest_setup(item):
     set_optimising(bool(item.get_closest_marker("optimised")))
 

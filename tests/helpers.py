@@ -53,9 +53,8 @@ def make_run(config, trace, lock=None):
 
 def grokking_trace(t_mem=10, t_gen=100, end=200):
     steps = np.arange(0, end + 1, 10)
-    return make_trace(
-        steps, train_acc=steps >= t_mem, test_acc=steps >= t_gen, weight_norm=50 - steps / end
-    )
+    norms = 50 - steps / (end or 1)
+    return make_trace(steps, train_acc=steps >= t_mem, test_acc=steps >= t_gen, weight_norm=norms)
 
 
 class Result(NamedTuple):

@@ -13,7 +13,7 @@ from tests.helpers import cli
 
 NUMBER = r"[-−]?\d(?:[\d,]*\d)?(?:\.\d+)?(?:e[-+]?\d+)?"
 # Another CPU rounds differently, which moves a milestone by a few percent and a spread by more.
-RELATIVE, ABSOLUTE = 0.2, 0.02
+RELATIVE, ABSOLUTE = 0.2, 0.002
 _PART = re.compile(
     rf"(?P<anything>\s*\.\.\.\s*)|(?P<free>(?<=± ){NUMBER}|{NUMBER}(?= s\b))"
     rf"|(?P<number>{NUMBER}(?!\w))|(?P<space>\s+)|(?P<rule>─+)|\w+|."

@@ -65,7 +65,9 @@ def test_what_counts_as_the_same_output(printed, expected):
 @pytest.mark.optimised
 @pytest.mark.usefixtures("checkout")
 @pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
-def test_a_page_prints_what_it_shows(page, caplog):
+def test_a_page_prints_what_it_shows(page, caplog, request):
+    if page.stem != "figures":
+        request.getfixturevalue("unrendered")
     skip_without_torch(page.read_text())
     check_page(page)
     assert "crashed" not in caplog.text
@@ -98,6 +100,7 @@ def without_numbers(text):
 
 @pytest.mark.slow
 @pytest.mark.optimised
+@pytest.mark.usefixtures("unrendered")
 def test_the_tutorial_runs_to_a_verified_report(capsys):
     """Its cells are plain Python. One tagged `varies` shows numbers that depend on the CPU."""
     pytest.importorskip("torch")
@@ -114,6 +117,7 @@ def test_the_tutorial_runs_to_a_verified_report(capsys):
     assert names["study"].verify().ok
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_pytorch_example_fills_its_study(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(sys, "argv", ["pytorch_recorder.py", "50"])

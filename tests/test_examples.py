@@ -12,6 +12,7 @@ from tests.helpers import ROOT, cli, forget_plugins
 @pytest.mark.parametrize(
     "name", sorted(path.parent.name for path in ROOT.glob("examples/*/run.py"))
 )
+@pytest.mark.usefixtures("unrendered")
 def test_an_example_goes_from_a_sweep_to_a_verified_report_in_under_forty_lines(name, capsys):
     folder = Path(shutil.copytree(ROOT / "examples" / name, name))
     text = (folder / "run.py").read_text() + (folder / "study.toml").read_text()

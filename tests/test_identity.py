@@ -17,6 +17,8 @@ from groklab.studies.locks import chain
 from tests.helpers import COMMAND, cli, config_of, forget_plugins, grokking_trace
 from tests.synthetic import HEAD, SLOPE, fill, finished_study, write_study
 
+pytestmark = pytest.mark.usefixtures("unrendered")
+
 CUSTOM = (
     HEAD
     + SLOPE.split("statistic")[0]

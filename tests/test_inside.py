@@ -336,6 +336,7 @@ def test_a_users_embedding_is_known_by_its_name_and_one_fitting_axis(shapes, exp
     assert architecture_of(config_of("model.kind=mine")).embeddings(shapes) == expected
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_an_exploratory_measure_follows_its_code():
     own = STUDY.format("last('mine')").replace('"H"', '"E"').partition("[[hypotheses]]")[2]
     study = write_study(f"{STUDY.format('w_final')}[[hypotheses]]{own}exploratory = true")

@@ -158,6 +158,7 @@ rule = { max = 0.5 }
 PLACE = {"seed": 0, "extra.dropout": 0}
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_any_model_can_be_pre_registered():
     study = write_study(OUTSIDE)
     with pytest.raises(groklab.GroklabError, match="study lock"):
@@ -235,6 +236,7 @@ def test_censored_runs_bound_the_ratio_and_are_not_dropped():
 @pytest.mark.parametrize(
     ("rule", "verdict"), [("min = 2", "holds"), ("max = 2", "fails"), ("min = 9", "undecided")]
 )
+@pytest.mark.usefixtures("unrendered")
 def test_a_paired_verdict_stands_only_if_censoring_cannot_change_it(rule, verdict):
     hypothesis = OUTSIDE[OUTSIDE.index("[[hypotheses]]") :].replace("mine", "sweep")
     hypothesis = hypothesis.replace("extra.dropout", "intervention.norm").replace("max = 0.5", rule)

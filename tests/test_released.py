@@ -13,6 +13,8 @@ from groklab.engine.loop import advance
 from groklab.runs.run import columns_of
 from tests.helpers import ROOT, assert_close, cli, config_of
 
+pytestmark = pytest.mark.usefixtures("unrendered")
+
 TINY = "task.p=5", "model.width=4"
 
 

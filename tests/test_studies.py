@@ -91,6 +91,7 @@ def test_the_lock_hash_covers_a_pinned_form_of_the_protocol():
     )
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_report_has_the_documented_fields(study):
     results = cli("study", "report", "study", "--json").json
     (found,) = results["hypotheses"]
@@ -107,11 +108,13 @@ def test_the_report_has_the_documented_fields(study):
     assert results == json.loads(RESULTS.read_text())
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_stored_milestones_are_not_trusted(study):
     writable(study.store).save(replace(study.store.runs()[0], t_gen=1))
     assert study.report()["hypotheses"][0]["statistic"] == pytest.approx(-0.949, abs=0.001)
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_censored_and_untrained_runs_are_counted():
     study = write_study()
     study.lock()
@@ -153,6 +156,7 @@ def test_verify_recomputes_results_that_were_hashed_again(study):
     assert_not_verified("disagrees with the traces at H.verdict")
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_report_does_not_accept_a_rewritten_amendment(study):
     edit(PROTOCOL, "More decay.", "Less decay.")
     assert cli("study", "report", "study").code == 1
@@ -172,6 +176,7 @@ def test_verify_finds_a_lock_that_was_hashed_again(study):
 
 
 @pytest.mark.parametrize("change", ["edit", "reseal", "remove", "remove with the ledger"])
+@pytest.mark.usefixtures("unrendered")
 def test_verify_and_report_name_a_changed_or_missing_run(study, change):
     run = study.store.runs()[0]
     path = writable(study.store).run_path(run.id)
@@ -213,6 +218,7 @@ def test_reformatting_breaks_nothing(study):
     assert study.verify().problems == []
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_later_additions_must_be_exploratory_and_get_no_verdict(study):
     addition = SLOPE.replace('"H"', '"Later"').replace('"sweep"', '["sweep", "more"]')
     group = "[runs.more]\noptimizer.weight_decay = 2\nexploratory = true\n"
@@ -323,6 +329,7 @@ def test_text_stays_text_and_the_report_is_self_contained():
     assert html.count("src=") == html.count('src="data:image/png') == 2
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_statistic_registered_from_python(monkeypatch):
     monkeypatch.setattr(statistics, "_CUSTOM", {})
     custom = (

@@ -74,6 +74,7 @@ def authority(keys, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_stamp_verifies_against_its_own_authority_only(authority, keys):
     study = write_study()
     lock = study.lock(authority=authority)
@@ -121,6 +122,7 @@ def test_a_bad_address_is_refused_before_locking():
     assert not Path("study/locks").exists()
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_nothing_touches_the_network_by_default(monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("opened a connection"))
     study = finished_study()

@@ -15,6 +15,11 @@ class Line(NamedTuple):
     standard_error: float = math.nan
     intercept: float = math.nan
 
+    def at(self, x: Array, *, is_log: bool) -> Array:
+        """With `is_log`, the line is through the logarithms of x and y."""
+        y = self.intercept + self.slope * (np.log(x) if is_log else x)
+        return np.exp(y) if is_log else y
+
 
 def fit_line(x: Array, y: Array, side: Array) -> Line:
     """By maximum likelihood, which with no bounds is least squares.

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from groklab.analysis.pairing import Member, compare_pairs, holm, pair_up
 from groklab.analysis.transformer_lens import for_lens
-from groklab.api.inside import with_columns
+from groklab.api.inside import given_runs, with_columns
 from groklab.engine.choosing import network_at
 from groklab.errors import InputError, unknown
 from groklab.files import check_output_path, user_path
@@ -33,8 +33,9 @@ from groklab.report.figures import (
 )
 from groklab.report.outcomes import ON_SCREEN, outcome_figure
 from groklab.report.phases import phase_figure
+from groklab.runs.outcome import CENSORED
 from groklab.runs.run import Run, traces_of
-from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.runs.store import DEFAULT_STORE, StoreLike, as_store
 from groklab.runs.trace import finite_or_none
 from groklab.runs.weights import write_weights
 from groklab.studies.hypotheses.formulas import columns_in
@@ -45,10 +46,7 @@ if TYPE_CHECKING:
 
 
 def _finished(runs: Run | Iterable[Run]) -> list[Run]:
-    chosen = [runs] if isinstance(runs, Run) else list(runs)
-    if not all(isinstance(run, Run) for run in chosen):
-        raise InputError("Give a Run or Runs, as train, sweep and Store.runs return them.")
-    return [run for run in chosen if run.status != "crashed"]
+    return [run for run in given_runs(runs) if run.status != "crashed"]
 
 
 def _require_one_time_unit(runs: Iterable[Run]) -> None:
@@ -138,7 +136,7 @@ def compare_runs(control: Iterable[Run], treated: Iterable[Run], *more: Iterable
     >>> control, treated = (runs.where(f"optimizer.weight_decay={d}") for d in (3, 5))
     >>> found = groklab.compare_runs(control, treated)
     >>> round(found["ratio"], 2), found["faster"], found["p_value"]
-    ???
+    (0.9, 2, 0.5)
     """
     control = _finished(control)
     found = [_compare(control, _finished(arm)) for arm in (treated, *more)]
@@ -157,7 +155,7 @@ def _compare(*arms: list[Run]) -> dict[str, Any]:
     statuses = Counter(member.run.status for pair in pairs for member in pair if member.run)
     figures = {name: finite_or_none(value) for name, value in compare_pairs(pairs).items()}
     return figures | {
-        "censored": statuses["memorised"] + statuses["underfit"],
+        "censored": sum(statuses[status] for status in CENSORED),
         "diverged": statuses["diverged"],
         "unpaired": len(first) + len(second) - 2 * len(pairs),
     }
@@ -168,7 +166,7 @@ def export_weights(
     path: str | Path,
     *,
     at: int | str = "end",
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
     transformer_lens: bool = False,
 ) -> dict[str, Any]:
     """Write saved weights as safetensors. Returns the config, which the file's metadata holds too.
@@ -194,7 +192,7 @@ def logits(
     operands: ArrayLike,
     *,
     at: int | str = "end",
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
 ) -> np.ndarray:
     """The outputs [rows, classes] that saved weights give for rows of inputs.
 

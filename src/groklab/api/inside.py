@@ -23,7 +23,7 @@ from groklab.report.explanation import explanation_page
 from groklab.report.progress import counter_display, progress_display
 from groklab.runs.outcome import milestone_steps
 from groklab.runs.run import IMPORTED, Run, columns_of, traces_of, with_measured
-from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.runs.store import DEFAULT_STORE, StoreLike, as_store
 from groklab.runs.trace import Trace, logged
 from groklab.sweeps.measuring import Measuring, measure_runs
 from groklab.sweeps.pools import Hardware
@@ -32,15 +32,19 @@ from groklab.sweeps.replaying import Snapshots, network_of, replayer, require_we
 if TYPE_CHECKING:
     import pandas as pd
 
-StoreLike = Store | str | Path
-
 log = logging.getLogger(__name__)
 
 
-def runs_of(runs: Run | str | Iterable[Run | str], store: StoreLike = DEFAULT_STORE) -> list[Run]:
+def given_runs(runs: Any, *others: type) -> list[Any]:
+    """One run or several, as a list. `others` are the types that may stand for a run."""
     given = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
-    if not all(isinstance(run, Run | str) for run in given):
+    if not all(isinstance(run, (Run, *others)) for run in given):
         raise InputError("Give a Run or Runs, as train, sweep and Store.runs return them.")
+    return given
+
+
+def runs_of(runs: Run | str | Iterable[Run | str], store: StoreLike = DEFAULT_STORE) -> list[Run]:
+    given = given_runs(runs, str)
     found = (run if isinstance(run, Run) else as_store(store).get(str(run)) for run in given)
     return list({run.id: run for run in found}.values())
 
@@ -68,7 +72,7 @@ def network(
 
     >>> run = groklab.train("quadratic", "task.p=59")
     >>> groklab.network(run, at="gen")
-    ???
+    <Network onehot_mlp at step 43, 88,500 weights>
     """
     run, step = _one_step(run, at, store)
     with progress_display(progress, "Replaying") as observer:
@@ -137,7 +141,10 @@ def measure(
 
     >>> run = groklab.train("quadratic", "task.p=59")
     >>> groklab.measure(run, "fourier_concentration", at=[0, "mem", "gen"]).drop(columns="id")
-    ???
+       step  fourier_concentration
+    0     0               0.066712
+    1    10               0.080576
+    2    43               0.325925
     """
     import pandas as pd
 
@@ -178,7 +185,7 @@ def explain(
 
     >>> found = groklab.explain(groklab.train("quadratic", "task.p=59"))
     >>> found["basis"]["operation"], len(found["key_frequencies"])
-    ???
+    ('sum', 29)
     """
     if path is not None:
         check_output_path(user_path(path), [".html"])

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
-from pathlib import Path
 from typing import Any
 
 from groklab.api.training import Spec, axes_of
@@ -13,10 +11,10 @@ from groklab.config.overrides import Axes
 from groklab.config.schema import Config
 from groklab.engine.backend import Device
 from groklab.errors import InputError
-from groklab.grids.grid import count_runs, expand
+from groklab.grids.grid import combinations, count_runs, expand
 from groklab.grids.resolving import checked_setting, known_key, own_keys
 from groklab.report.progress import progress_display
-from groklab.runs.store import DEFAULT_STORE, Store, writable
+from groklab.runs.store import DEFAULT_STORE, StoreLike, writable
 from groklab.sweeps.pools import Hardware
 from groklab.sweeps.runner import Runner
 from groklab.sweeps.searching import DEFAULT_RUNS, MIN_SEEDS, Boundary, Range, Search, run_searches
@@ -63,7 +61,7 @@ def find(
     between: Sequence[float],
     tolerance: float | None = None,
     max_runs: int = DEFAULT_RUNS,
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
     jobs: int | None = None,
     device: Device = "cpu",
     client: Any = None,
@@ -77,7 +75,7 @@ def find(
     >>> specs = "quadratic", "task.p=31", "train.steps=200"
     >>> found = groklab.find(*specs, key="task.train_fraction", between=(0.3, 0.9))
     >>> round(found.value, 2), found.generalises
-    ???
+    (0.34, 'above')
     """
     (base, given), key = axes_of(specs), known_key(key)
     span, swept = _range(key, between), swept_keys(specs, key)
@@ -92,7 +90,7 @@ def find(
         raise InputError(
             f"max_runs must be from {MIN_SEEDS} to {MAX_RUNS:,}, and tolerance above 0."
         )
-    cells = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    cells = list(combinations(axes))
     stored = writable(store).runs()
     makers = [partial(_config_at, base, given | {k: [v] for k, v in c.items()}, key) for c in cells]
     searches = [Search(maker, key, span, tolerance, max_runs, stored) for maker in makers]

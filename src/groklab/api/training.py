@@ -18,7 +18,7 @@ from groklab.grids.grid import expand
 from groklab.report.progress import progress_display
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run, crash_messages
-from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.runs.store import DEFAULT_STORE, StoreLike, as_store
 from groklab.sweeps.planning import expected_seconds
 from groklab.sweeps.pools import Hardware, run_checks
 from groklab.sweeps.runner import train_missing
@@ -55,7 +55,7 @@ def configs_of(
 
 def run_configs(
     configs: list[Config],
-    store: Store | str | Path,
+    store: StoreLike,
     hardware: Hardware,
     force: bool,
     progress: bool,
@@ -74,7 +74,7 @@ def run_configs(
 
 def run_config(
     config: Config,
-    store: Store | str | Path,
+    store: StoreLike,
     hardware: Hardware,
     force: bool,
     progress: bool,
@@ -88,7 +88,7 @@ def run_config(
 
 def train(
     *specs: Spec,
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
     device: Device = "cpu",
     force: bool = False,
     progress: bool = True,
@@ -101,7 +101,7 @@ def train(
 
     >>> run = groklab.train("quadratic", {"task.p": 59}, "seed=1")
     >>> run.status, run.t_mem, run.t_gen
-    ???
+    ('generalised', 10, 42)
     """
     (config,) = configs_of(specs, single=True)
     return run_config(
@@ -111,7 +111,7 @@ def train(
 
 def sweep(
     *specs: Spec,
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
     jobs: int | None = None,
     device: Device = "cpu",
     client: Any = None,
@@ -126,7 +126,7 @@ def sweep(
     A run that crashes is returned with that status, and does not stop the others.
 
     >>> groklab.sweep("quadratic", "task.p=59", {"optimizer.weight_decay": [3, 5]}, "seed=0..1")
-    ???
+    <Runs: 4 (4 generalised)>
     """
     configs = configs_of(specs, keep_failed=True)
     watch = Watch.of(snapshots, measures)
@@ -162,7 +162,7 @@ def check(*specs: Spec) -> pd.DataFrame:
     """Check a config's gradients against finite differences, and its decay against the formula.
 
     >>> groklab.check("task.p=7", "model.width=16")["passed"].tolist()
-    ???
+    [True, True, True, True]
     """
     return as_table(check_rows(*specs))
 
@@ -171,7 +171,7 @@ def presets() -> pd.DataFrame:
     """Each preset's name, description and resolved config.
 
     >>> groklab.presets().set_index("name")["config"]["nanda"]["task"]
-    ???
+    {'name': 'modadd', 'p': 113, 'train_fraction': 0.3}
     """
     return as_table(preset_rows())
 
@@ -180,6 +180,8 @@ def list_tasks() -> pd.DataFrame:
     """Each task family's name, formula and size keys.
 
     >>> groklab.list_tasks().head(2)
-    ???
+         name formula       keys
+    0  modadd   a + b  task.p=31
+    1  modsub   a − b  task.p=31
     """
     return as_table(task_rows())

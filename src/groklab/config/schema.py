@@ -343,6 +343,9 @@ class Config(BaseModel):
         """A copy that does not inherit the cached id."""
         return self.model_construct(**{name: getattr(self, name) for name in _FIELDS} | fields)
 
+    def with_training(self, **keys: Any) -> "Config":
+        return self.changed(train=self.train.model_copy(update=keys))
+
     def _nested(self, sections: dict[str, Any]) -> dict[str, Any]:
         present = {name: values for name, values in sections.items() if values}
         return present | {"seed": self.seed, "split_seed": self.split_seed}

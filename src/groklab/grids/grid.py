@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from groklab.config.keys import OPTIONS
+from groklab.config.keys import OPTIONS, Settings
 from groklab.config.overrides import Axes
 from groklab.config.schema import Config, ModelConfig
 from groklab.errors import InputError
@@ -88,18 +88,24 @@ def count_runs(axes: Axes) -> int:
     return math.prod(map(len, axes.values()))
 
 
-def expand(base: Axes, overrides: Axes, *, keep_failed: bool = False) -> list[Config]:
-    """Every distinct combination, with the last key varying fastest.
-
-    With `keep_failed`, a task whose data cannot be had is refused only if every task is such.
-    """
-    forget_sources()
-    axes = {key: values for key, values in base.items() if key not in overrides} | overrides
+def combinations(axes: Axes) -> Iterator[Settings]:
+    """With the last key varying fastest."""
     if count_runs(axes) > MAX_RUNS:
         sizes = " × ".join(f"{len(v):,} {key}" for key, v in axes.items() if len(v) > 1)
         raise InputError(
             f"The grid has {count_runs(axes):,} runs ({sizes}), over the limit of {MAX_RUNS:,}."
         )
+    return (dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values()))
+
+
+def expand(base: Axes, overrides: Axes, *, keep_failed: bool = False) -> list[Config]:
+    """A config for every distinct combination.
+
+    With `keep_failed`, a task whose data cannot be had is refused only if every task is such.
+    """
+    forget_sources()
+    axes = {key: values for key, values in base.items() if key not in overrides} | overrides
+    grid = combinations(axes)
     configs: dict[str, Config] = {}
     # An option that is set to its default is left out of the config too, and needs no warning.
     unused = {
@@ -107,8 +113,7 @@ def expand(base: Axes, overrides: Axes, *, keep_failed: bool = False) -> list[Co
         for key, values in overrides.items()
         if key not in OPTIONS or any(v not in (OPTIONS[key], "none", "off") for v in values)
     }
-    for values in itertools.product(*axes.values()):
-        config = lenient_config(dict(zip(axes, values, strict=True)))
+    for config in map(lenient_config, grid):
         if not config.task.failure:
             _check(config)
         elif not keep_failed:

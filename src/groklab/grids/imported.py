@@ -1,6 +1,5 @@
 """The config of a run that was trained elsewhere. It holds only what its owner states."""
 
-import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -16,10 +15,10 @@ from groklab.config.schema import Config
 from groklab.config.settings_file import read_settings_file
 from groklab.errors import InputError
 from groklab.files import digest
+from groklab.grids.grid import combinations
 from groklab.grids.resolving import checked_setting, own_keys, to_config
 from groklab.grids.sources import forget_sources
 
-MAX_PLANNED_RUNS = 250_000
 _FREE_TEXT = tuple(f"{section}.{key}" for section, key in NAME_KEYS.items())
 
 
@@ -83,10 +82,7 @@ Planned = Config | ImportedConfig | RecordedConfig
 
 
 def imported_grid(axes: Axes, preset: object = None) -> list[ImportedConfig]:
-    if math.prod(map(len, axes.values())) > MAX_PLANNED_RUNS:
-        raise InputError(f"The grid is over the limit of {MAX_PLANNED_RUNS:,} runs.")
-    combinations = itertools.product(*axes.values())
-    return [ImportedConfig.of(dict(zip(axes, row, strict=True)), preset) for row in combinations]
+    return [ImportedConfig.of(settings, preset) for settings in combinations(axes)]
 
 
 def read_imported_settings(specs: Iterable[Override | Path]) -> tuple[Settings, object]:

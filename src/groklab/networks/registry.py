@@ -33,6 +33,11 @@ def register_measure(name: str, function: Function) -> None:
     """Make `function(net)` available to `measure`, `plot` and hypotheses.
 
     It returns a number, or a dict of numbers, whose columns are then called NAME.KEY.
+
+    >>> groklab.register_measure("arrays", lambda net: len(net.weights))
+    >>> run = groklab.train("quadratic", "task.p=59")
+    >>> groklab.measure(run, "arrays", at="gen")["arrays"].tolist()
+    [2.0]
     """
 
     def entry_of(function: Function) -> MeasureEntry:

@@ -11,7 +11,7 @@ import numpy as np
 
 from groklab.errors import InputError, unknown
 from groklab.report.figures import NARROW, SCREEN, literal, new_figure, ordered_colours, tidy
-from groklab.runs.cells import Cell, group_into_cells, sort_key
+from groklab.runs.cells import Cell, distinct_in_order, group_into_cells
 from groklab.runs.run import Run, traces_of
 from groklab.runs.tables import settings_text, text_of
 from groklab.runs.trace import Trace, logged
@@ -110,7 +110,7 @@ def _colour_key(figure: Figure, cells: Sequence[Cell]) -> list[Any]:
     from matplotlib.colors import ListedColormap, Normalize
 
     key = max(cells[0][0], key=lambda key: len({settings[key] for settings, _ in cells}))
-    values = sorted({settings[key] for settings, _ in cells}, key=lambda value: sort_key([value]))
+    values = distinct_in_order(settings[key] for settings, _ in cells)
     colours = ordered_colours(len(values))
     scale = ScalarMappable(Normalize(-0.5, len(values) - 0.5), ListedColormap(colours))
     bar = figure.colorbar(scale, ax=figure.axes, label=literal(key), fraction=0.05, pad=0.02)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from groklab.analysis.censored import Line
 from groklab.report.figures import COLOURS, literal, new_figure, plain_log_ticks, tidy
 from groklab.report.outcomes import draw_points
 from groklab.studies.documents import Document
@@ -42,11 +43,7 @@ def _draw_fit(axes: Axes, fit: LineFit, result: Document) -> None:
     if fit.kind == "loglog_slope":
         plain_log_ticks(axes)
     if slope is not None:
-        line = (
-            intercept + slope * ends
-            if fit.kind == "regression"
-            else np.exp(intercept) * ends**slope
-        )
+        line = Line(slope, intercept=intercept).at(ends, is_log=fit.kind == "loglog_slope")
         axes.plot(ends, line, color="0.2", linewidth=1, label=f"slope {slope:.3g}")
         axes.legend(frameon=False, fontsize=9)
     tidy(axes, literal(fit.x), literal(fit.y))

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 from groklab.config.entries import NAME_KEYS
 from groklab.config.keys import MILESTONE_KEYS, PLUGIN_KEYS, Settings
 from groklab.networks.measures import BUILT_IN
 from groklab.report.blocks import Block, Bullets, Heading, Paragraph
-from groklab.runs.cells import sort_key
+from groklab.runs.cells import distinct_in_order
 from groklab.runs.tables import text_of
 from groklab.studies.documents import Document
 from groklab.studies.hypotheses.line_fit import LineFit
@@ -50,7 +49,7 @@ def _joined(words: Sequence[str], last: str) -> str:
 
 
 def _values(planned: Sequence[Settings], key: str) -> str:
-    values: list[Any] = sorted({s[key] for s in planned if key in s}, key=lambda v: sort_key([v]))
+    values = distinct_in_order(s[key] for s in planned if key in s)
     if len(values) <= MAX_LISTED:
         text = _joined(list(map(text_of, values)), "or")
     elif all(isinstance(value, int | float) for value in values):

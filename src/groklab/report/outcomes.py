@@ -21,7 +21,7 @@ from groklab.report.figures import (
     plain_log_ticks,
     tidy,
 )
-from groklab.runs.cells import cell_settings, sort_key, varying_keys
+from groklab.runs.cells import cell_settings, distinct_in_order, sort_key, varying_keys
 from groklab.runs.run import Run, setting_of
 from groklab.runs.tables import settings_text, text_of
 from groklab.studies.hypotheses.formulas import names_in
@@ -60,7 +60,7 @@ def _places(values: Sequence[Any]) -> tuple[Array, list[str]]:
     """Numbers as they are. Otherwise each value's rank, with the label of each rank."""
     if all(type(value) in (int, float) for value in values):
         return np.array(values, float), []
-    kinds = sorted(set(values), key=lambda value: sort_key([value]))
+    kinds = distinct_in_order(values)
     return np.array(list(map(kinds.index, values)), float), [literal(text_of(k)) for k in kinds]
 
 
@@ -69,12 +69,7 @@ def _draw_line(axes: Axes, x: Array, y: Array, sides: Array, is_log: bool, colou
     if math.isnan(line.slope):
         return "too few runs to fit"
     ends = np.array([x.min(), x.max()])
-    heights = (
-        np.exp(line.intercept + line.slope * np.log(ends))
-        if is_log
-        else line.intercept + line.slope * ends
-    )
-    axes.plot(ends, heights, color=colour, linewidth=1)
+    axes.plot(ends, line.at(ends, is_log=is_log), color=colour, linewidth=1)
     kind = "log–log" if is_log else "linear"
     text = f"{kind} slope {line.slope:.3g} ± {line.standard_error:.2g}"
     return text.replace("-", "−").replace(" ", "\N{NO-BREAK SPACE}")

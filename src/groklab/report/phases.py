@@ -13,7 +13,7 @@ import numpy as np
 from groklab.config.keys import EXTRA, possible_key
 from groklab.errors import InputError
 from groklab.report.figures import literal, new_figure, plain_log_ticks
-from groklab.runs.cells import sort_key, varying_keys
+from groklab.runs.cells import distinct_in_order, varying_keys
 from groklab.runs.outcome import is_comprehension
 from groklab.runs.run import Run, setting_of
 from groklab.runs.tables import text_of
@@ -67,7 +67,7 @@ def phase_figure(runs: Sequence[Run], x_key: str, y_key: str, width: float) -> F
 
     keys = [k.lower() if k.lower().startswith(EXTRA) else possible_key(k) for k in (x_key, y_key)]
     cells = _grid(runs, keys)
-    xs, ys = (sorted({at[i] for at in cells}, key=lambda v: sort_key([v])) for i in (0, 1))
+    xs, ys = (distinct_in_order(at[i] for at in cells) for i in (0, 1))
     phases = {at: phase_of(members) for at, members in cells.items()}
     times = [max(1, phase) for phase in phases.values() if not isinstance(phase, str)] or [1]
     scale = LogNorm(min(times), max(*times, 1.5 * min(times)))

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from groklab.config.keys import KEYS, MILESTONE_KEYS, OPTIONS, SEED_KEYS, Settings
+from groklab.runs.outcome import CENSORED
 from groklab.runs.run import IMPORTED, Run, setting_of
 
 AVERAGED = ("t_mem", "t_gen", "w_0", "w_mem", "w_peak", "w_gen")
@@ -55,6 +56,10 @@ def sort_key(values: Iterable[Any]) -> list[tuple[float, str]]:
     return [(v, "") if isinstance(v, int | float) else (float("inf"), str(v)) for v in values]
 
 
+def distinct_in_order(values: Iterable[Any]) -> list[Any]:
+    return sorted(set(values), key=lambda value: sort_key([value]))
+
+
 def group_into_cells(runs: Sequence[Run]) -> list[Cell]:
     """Each cell's values of the varying keys, with its runs, in order of those values."""
     keys = varying_keys(runs)
@@ -70,7 +75,7 @@ def summarise_cell(runs: Sequence[Run]) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "runs": len(runs),
         "generalised": statuses["generalised"],
-        "censored": statuses["memorised"] + statuses["underfit"],
+        "censored": sum(statuses[status] for status in CENSORED),
         "diverged": statuses["diverged"],
         "crashed": statuses["crashed"],
     }

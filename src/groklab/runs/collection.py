@@ -66,7 +66,9 @@ class Runs(Sequence[Run]):
     >>> runs.where("seed=0", "t_gen>10")
     <Runs: 2 (2 generalised)>
     >>> runs.cells()[["optimizer.weight_decay", "runs", "t_gen"]]
-    ???
+       optimizer.weight_decay  runs  t_gen
+    0                     3.0     2   47.0
+    1                     5.0     2   42.5
     """
 
     def __init__(self, runs: Iterable[Run]) -> None:

@@ -33,7 +33,7 @@ class Run(Outcome):
 
     >>> run = groklab.train("quadratic", "task.p=59")
     >>> run.config["optimizer.lr"], run.t_gen, run.with_thresholds(gen=0.5).t_gen
-    ???
+    (0.01, 43, 35)
     """
 
     id: str

@@ -116,6 +116,9 @@ class Store:
                 log.warning("%s Skipping it.", error)
 
 
+StoreLike = Store | str | Path
+
+
 class WritableStore(Store):
     """A store as groklab itself uses it. One whose folder is not yet made is empty."""
 
@@ -133,8 +136,7 @@ class WritableStore(Store):
 
     def end_path(self, config: Config) -> Path:
         """Where a run that used its whole budget stopped. Every budget has the same path."""
-        unlimited = config.train.model_copy(update={"steps": MAX_STEPS})
-        name = config.changed(train=unlimited).id
+        name = config.with_training(steps=MAX_STEPS).id
         return self.path / "checkpoints" / f"{name}.end.safetensors"
 
     def save_weights(self, id: str, saved: Mapping[str, Arrays]) -> None:
@@ -195,9 +197,9 @@ def saved_labels(store: Store, id: str) -> dict[str, Path]:
     return {path.stem: path for path in _weights_folder(store, id).glob("*.safetensors")}
 
 
-def as_store(store: Store | str | Path) -> Store:
+def as_store(store: StoreLike) -> Store:
     return store if isinstance(store, Store) else Store(store)
 
 
-def writable(store: Store | str | Path) -> WritableStore:
+def writable(store: StoreLike) -> WritableStore:
     return WritableStore(as_store(store).path)

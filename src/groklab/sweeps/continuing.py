@@ -59,7 +59,7 @@ def keep_end(config: Config, run: Run, end: Checkpoint, store: WritableStore) ->
     path = store.end_path(config)
     if (earlier := _load(path, end.provenance.get("witness"))) and earlier.step > end.step:
         return
-    larger = config.train.model_copy(update={"steps": end.step + 1})
+    larger = config.with_training(steps=end.step + 1).train
     if run.status != "diverged" and schedule.last_step(run.t_gen, larger) > end.step:
         end.save(path)
     else:

@@ -107,8 +107,8 @@ class Snapshots:
         return network_of(self.run, last, Hardware(), lambda progress: None)
 
     def replay_config(self, last: int) -> Config:
-        train = self.config.train.model_copy(update={"steps": max(1, last), "stop": "budget"})
-        return self.config.changed(train=train, measure=MeasureConfig())
+        shorter = self.config.with_training(steps=max(1, last), stop="budget")
+        return shorter.changed(measure=MeasureConfig())
 
 
 class Replayer:

@@ -12,7 +12,7 @@ from groklab.errors import InputError
 from groklab.files import read_text
 from groklab.parsing.delimited import find_dialect, split_lines
 from groklab.tasks.dataset import Array
-from groklab.tasks.table_file import INDEX_NAMES, MISSING_MARKS, TARGET_NAMES
+from groklab.tasks.table_file import INDEX_NAMES, MISSING_MARKS, named_like_targets
 
 MAX_TEXT_BYTES = 200_000_000
 
@@ -52,8 +52,7 @@ def _used_columns(names: list[str]) -> list[int]:
     used = [i for i, name in enumerate(lowered) if name not in INDEX_NAMES]
     if len(used) < 2:
         raise InputError("It needs a column for each input, and then one for the target.")
-    targets = [i for i in used if lowered[i] in TARGET_NAMES]
-    targets = [i for i in targets if lowered[i] != "y" or "x" not in lowered]  # a coordinate
+    targets = named_like_targets(lowered)
     if targets and used[-1] not in targets:
         raise InputError(
             f"The last column, {names[used[-1]]}, is read as the target, but {names[targets[0]]} "

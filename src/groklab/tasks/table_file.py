@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -50,21 +50,25 @@ def _numbering(cells: Iterable[str]) -> dict[str, int]:
     return {cell: numbers[symbol] for cell, symbol in symbols.items()}
 
 
+def named_like_targets(names: list[str]) -> list[int]:
+    """In "x,y,z" the y is an argument, so that name marks a target only in a table without an x."""
+    marks = set(TARGET_NAMES) - ({"y"} if "x" in names else set())
+    return [i for i, name in enumerate(names) if name in marks]
+
+
 def _columns(lines: list[Line]) -> tuple[list[Line], list[int]]:
     """The lines that hold data, and the columns to read with the target last."""
     (_, first), rest = lines[0], lines[1:]
     symbols = set(chain.from_iterable(cells for _, cells in rest))
     names = [cell.lower() for cell in first]
     new = [cell not in symbols and isinstance(_symbol(cell), str) for cell in first]
-    targets = [i for i, name in enumerate(names) if name in TARGET_NAMES and new[i]]
-    if not (all(new) or targets):
+    if not (all(new) or any(name in TARGET_NAMES for name in compress(names, new))):
         if any(new):
             raise InputError(
                 f"line {lines[0][0]} could be a header or a row. Name the target's column 'target'"
             )
         return lines, list(range(len(first)))
-    # In "x,y,z" the y is an argument, so a short name marks a target only in a table without an x.
-    targets = [i for i in targets if names[i] != "y" or "x" not in names]
+    targets = [i for i in named_like_targets(names) if new[i]]
     target = min(targets, key=lambda i: TARGET_NAMES.index(names[i]), default=len(first) - 1)
     arguments = [i for i, name in enumerate(names) if i != target and name not in INDEX_NAMES]
     if not arguments:

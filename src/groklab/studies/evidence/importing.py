@@ -12,7 +12,7 @@ from groklab.config.keys import EXTRA
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import ImportedConfig
 from groklab.runs.imported import imported_run
-from groklab.runs.outcome import milestones_of
+from groklab.runs.outcome import CENSORED, milestones_of
 from groklab.runs.run import Run, columns_of
 from groklab.studies.evidence.ledger import Ledger, trace_hash
 from groklab.studies.evidence.running import registering_locks
@@ -73,7 +73,7 @@ def _refuse_if_cut_short(place: ImportedConfig, run: Run) -> None:
     """It would count as censored, although it never had its chance."""
     budget, steps = place.settings.get("train.steps", 0), columns_of(run)["step"]
     widest_gap = np.diff(steps).max(initial=0)
-    if run.status in ("memorised", "underfit") and run.steps + widest_gap < budget:
+    if run.status in CENSORED and run.steps + widest_gap < budget:
         raise InputError(
             f"The run stops at step {run.steps:,} without generalising, and the study plans "
             f"train.steps={budget}."

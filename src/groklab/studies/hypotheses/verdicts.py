@@ -7,6 +7,7 @@ from functools import partial
 from groklab.config.schema import Config
 from groklab.grids.imported import Planned, RecordedConfig
 from groklab.networks.registry import measure_behind
+from groklab.runs.outcome import CENSORED
 from groklab.runs.run import IMPORTED, Run, traces_of
 from groklab.runs.trace import TRACE_KEYS, finite_or_none
 from groklab.studies.documents import Document
@@ -94,7 +95,7 @@ def judge(
         "rule": rule.describe(figure) if rule else None,
         "n": len(configs),
         "n_undefined": sum(not point["defined"] for point in points),
-        "n_censored": sum(run.status in ("memorised", "underfit") for run in runs),
+        "n_censored": sum(run.status in CENSORED for run in runs),
         "n_imported": sum(run.engine == IMPORTED for run in runs),
         "n_missing": len(configs) - len(runs),
         "published": hypothesis.published or None,
