@@ -38,10 +38,7 @@ docs: .venv/docs.done
 	@echo Open build/site/index.html
 
 tutorial: .venv/notebook.done
-	rm -rf build/tutorial && mkdir -p build/tutorial && cp docs/tutorial.ipynb build/tutorial
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter-execute --inplace \
-		--NotebookClient.record_timing=False build/tutorial/tutorial.ipynb
-	cp build/tutorial/tutorial.ipynb docs
+	$(BIN)/python docs/run_tutorial.py
 
 wheel: | $(BIN)/python
 	rm -rf dist

@@ -73,7 +73,8 @@ def test_a_page_prints_what_it_shows(page, caplog, request):
     assert "crashed" not in caplog.text
 
 
-@pytest.mark.usefixtures("checkout")
+@pytest.mark.optimised
+@pytest.mark.usefixtures("checkout", "unrendered")
 @pytest.mark.parametrize(
     "name",
     [n for n, value in PUBLIC.items() if inspect.isfunction(value) or ">>>" in value.__doc__],
