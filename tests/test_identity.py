@@ -11,6 +11,7 @@ import pytest
 
 import groklab
 from groklab.engine import provenance
+from groklab.plugins.witness import difference
 from groklab.studies.evidence.ledger import Ledger
 from groklab.studies.hypotheses import statistics
 from groklab.studies.locks import chain
@@ -209,6 +210,26 @@ def test_half_a_line_from_a_crash_is_dropped():
     path.write_text(path.read_text() + '{"run":"b","tr')
     Ledger(path).enter("c", "3")
     assert Ledger(path).traces == {"a": "1", "c": "3"}
+
+
+@pytest.mark.parametrize("kept", [(0, 2), (0, 2, 1)], ids=["removed", "reordered"])
+def test_each_line_of_a_ledger_depends_on_those_before_it(kept):
+    path = Path("ledger.jsonl")
+    for run in "abc":
+        Ledger(path).enter(run, "1")
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[number] for number in kept))
+    with pytest.raises(groklab.GroklabError, match="line 2 does not match"):
+        Ledger(path)
+
+
+@pytest.mark.parametrize(
+    ("part", "setup", "allowed"), [("outputs", 1, 1e-6), ("outputs", 2, 1e-4), ("change", 2, 1e-2)]
+)
+def test_a_witness_allows_for_rounding_as_documented(part, setup, allowed):
+    then = {part: [1.0], "setup": [1]}
+    later = ({part: [1 + times * allowed], "setup": [setup]} for times in (0.9, 1.1))
+    assert [difference(then, now) for now in later] == [None, part]
 
 
 def test_a_locks_code_hash_covers_the_kernel(monkeypatch):

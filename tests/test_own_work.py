@@ -19,7 +19,7 @@ from groklab.report.curves import seed_band
 from groklab.report.phases import phase_of
 from groklab.runs.store import writable
 from groklab.studies.evidence.ledger import Ledger
-from tests.helpers import TINY, cli, config_of, make_trace
+from tests.helpers import TINY, cli, config_of, make_run, make_trace
 from tests.synthetic import (
     HEAD,
     finished_study,
@@ -231,6 +231,14 @@ def test_censored_runs_bound_the_ratio_and_are_not_dropped():
     assert "≤ 0.5" in cli("compare", "intervention.orthograd=false,true").out
     writable(store).save(arm([100], "task.p=11")[0])
     assert "one value of task.p" in cli("compare", "intervention.orthograd=false,true").err
+
+
+def test_a_tie_and_a_run_that_diverged_order_no_pair():
+    control = arm([500, 500, 500])
+    blown_up = make_trace([0, 900], test_acc=0, train_loss=[1, np.nan])
+    treated = [*arm([100, 500]), make_run(config_of("train.steps=1000", "seed=2"), blown_up)]
+    found = groklab.compare_runs(control, treated)
+    assert [found[key] for key in ("faster", "slower", "unordered", "diverged")] == [1, 0, 2, 1]
 
 
 @pytest.mark.parametrize(

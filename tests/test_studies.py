@@ -257,6 +257,23 @@ def test_lock_refuses_once_a_confirmatory_run_exists(store, disguise):
     assert not LOCK.exists()
 
 
+def test_lock_refuses_once_a_confirmatory_run_has_begun():
+    checkpoint = writable(write_study().store).checkpoint_path(config_of().id)
+    checkpoint.parent.mkdir(parents=True)
+    checkpoint.touch()
+    result = cli("study", "lock", "study")
+    assert (result.code, checkpoint.name in result.err, LOCK.exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize("pilots", [0, 1, 3])
+def test_a_lock_notices_an_item_added_to_the_end_of_a_list_or_taken_from_it(pilots):
+    pilot = '[[pilots]]\ndescription = "A look."\n'
+    study = write_study(HEAD + SLOPE + 2 * pilot)
+    study.lock()
+    write_study(HEAD + SLOPE + pilots * pilot)
+    assert_not_verified("at pilots")
+
+
 def test_other_seeds_are_listed_as_already_seen():
     study = write_study()
     run = writable(study.store).save(make_run(config_of("seed=7"), grokking_trace()))

@@ -109,6 +109,11 @@ def test_an_epoch_shows_every_row_once(rows, size, epoch):
     assert sorted(seen[seen >= 0]) == list(range(rows))
 
 
+def test_each_epoch_and_each_seed_has_its_own_order():
+    firsts = [schedule.batch_at(step, 40, 10, seed) for step in (0, 4, 8) for seed in (0, 1)]
+    assert len(set(map(tuple, firsts))) == 6
+
+
 def test_auto_logging_is_every_step_and_then_two_percent():
     steps = [0]
     while steps[-1] < 100_000:

@@ -7,11 +7,9 @@ model.depth.
 from collections.abc import Callable
 from typing import Any
 
-from groklab.models.plugin import plugin_model
 from groklab.models.registry import MODELS
-from groklab.optimisers.plugin import plugin_optimiser
 from groklab.optimisers.registry import OPTIMISERS
-from groklab.tasks.registry import TASKS, plugin_task
+from groklab.tasks.registry import TASKS
 
 
 def register_task(name: str, rows: Callable[..., Any]) -> None:
@@ -25,7 +23,7 @@ def register_task(name: str, rows: Callable[..., Any]) -> None:
     >>> groklab.describe_task("task.name=larger", "task.p=10")["rows"]
     100
     """
-    TASKS.register(name, rows, plugin_task)
+    TASKS.register(name, rows)
 
 
 def register_model(name: str, build: Callable[..., Any]) -> None:
@@ -43,7 +41,7 @@ def register_model(name: str, build: Callable[..., Any]) -> None:
     >>> groklab.train("model.kind=bag", "model.size=8", "train.steps=10").engine
     'torch'
     """
-    MODELS.register(name, build, plugin_model)
+    MODELS.register(name, build)
 
 
 def register_optimizer(name: str, build: Callable[..., Any]) -> None:
@@ -57,4 +55,4 @@ def register_optimizer(name: str, build: Callable[..., Any]) -> None:
     >>> groklab.train("optimizer.name=lion", "train.steps=10").steps
     10
     """
-    OPTIMISERS.register(name, build, plugin_optimiser)
+    OPTIMISERS.register(name, build)

@@ -24,9 +24,11 @@ from groklab.report.blocks import (
 )
 from groklab.report.curves import MAX_PLOTTED_RUNS, curves_figure
 from groklab.report.figure_files import curve_data, fit_data, with_files
+from groklab.report.figures import PAGE
 from groklab.report.fits import can_draw, fits_figure
 from groklab.report.held_out import held_out_blocks
 from groklab.report.methods import methods_blocks
+from groklab.report.phases import phase_figure
 from groklab.report.text import check_table, ratio_text
 from groklab.runs.run import SHORT_ID, Run
 from groklab.runs.tables import MISSING, TextTable, cell_table, quantity_text
@@ -67,7 +69,8 @@ def verdict_table(results: Document) -> TextTable:
     return TextTable(["hypothesis", "verdict", "result", "rule", "runs", "undefined"], rows)
 
 
-def _finding(result: Document) -> Finding:
+def _figures_text(result: Document) -> str:
+    """The figure that the rule judges, and then the others."""
     shown = {result["figure"], "standard_error" if result["figure"] == "slope" else ""}
     names = {"r2": "R²", "spearman": "Spearman"}
     others = [
@@ -75,13 +78,22 @@ def _finding(result: Document) -> Finding:
         for name, value in result["figures"].items()
         if name not in shown
     ]
+    return ", ".join([result_text(result), *others])
+
+
+def published_table(results: Document) -> TextTable:
+    rows = [[h["name"], _figures_text(h), h["published"] or MISSING] for h in results["hypotheses"]]
+    return TextTable(["hypothesis", "ours", "published"], rows)
+
+
+def _finding(result: Document) -> Finding:
     counts = ", ".join(f"{result[f'n_{k}']} {k}" for k in ("undefined", "censored", "missing"))
     if result["n_imported"]:
         counts += f". {result['n_imported']} were imported: groklab did not see them trained"
     undefined = [run for run in result["runs"] if not run["defined"]]
     named = [f"{run['id'][:SHORT_ID]} ({run['status']})" for run in undefined[:MAX_NAMED_RUNS]]
     facts = {
-        "Ours": f"{', '.join([result_text(result), *others])} ({result['measures']})",
+        "Ours": f"{_figures_text(result)} ({result['measures']})",
         "Published": result["published"],
         "Rule": result["rule"],
         "Runs": f"{result['n']}, of which {counts}",
@@ -121,6 +133,9 @@ def _part(
         members = group_runs(protocol.runs[group["name"]], runs)
         yield Heading(f"{group['name']}: {len(members)} of {group['n']} runs", 3)
         yield Paragraph(group["description"])
+        if (keys := protocol.runs[group["name"]].phase) and not group["n_missing"]:
+            caption = f"What becomes of the runs in {group['name']}."
+            yield Picture(partial(phase_figure, members, *keys, PAGE), caption)
         if len(group["cells"]) > MAX_LISTED_CELLS:
             counts = Counter(run.status for run in members).most_common()
             outcomes = ", ".join(f"{count} {status}" for status, count in counts)
@@ -180,6 +195,10 @@ def _blocks(folder: Folder, results: Document, runs: Mapping[str, Run]) -> Itera
     yield from (Paragraph(event["text"]) for event in results["replaced"])
     yield from map(_finding, results["hypotheses"])
     yield Paragraph(results["notes"])
+    if original := protocol.replicates:
+        yield Heading("Source and departures")
+        yield Paragraph(original.source)
+        yield Bullets(original.departures or ["No departures were disclosed."])
     if freeze:
         yield from held_out_blocks(results, freeze)
     yield from methods_blocks(protocol, results)
