@@ -38,7 +38,7 @@ class WarmWorkers(Workers):
         for unread in ("PYTEST_CURRENT_TEST", "GROKLAB_PLUGIN_TIMEOUT"):
             self._environment.pop(unread, None)
         self._start = pickle.dumps((start_over, (scratch, Path.cwd(), sys.path, is_optimising())))
-        self._started = set() if device == "cpu" else None
+        self._started = set()
         for environment, worker in list(_spare):
             if environment == self._environment:
                 _spare.remove((environment, worker))
@@ -47,7 +47,7 @@ class WarmWorkers(Workers):
 
     def _hire(self):
         worker = super()._hire()
-        if self._started is not None and worker not in self._started:
+        if worker not in self._started and self._environment["JAX_PLATFORMS"] == "cpu":
             self._started.add(worker)
             assert worker.ask(Request(self._start, {})) is None
         return worker
