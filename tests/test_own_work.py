@@ -19,7 +19,7 @@ from groklab.report.curves import seed_band
 from groklab.report.phases import phase_of
 from groklab.runs.store import writable
 from groklab.studies.evidence.ledger import Ledger
-from tests.helpers import TINY, cli, config_of, make_trace
+from tests.helpers import TINY, cli, config_of, make_run, make_trace
 from tests.synthetic import (
     HEAD,
     finished_study,
@@ -158,6 +158,7 @@ rule = { max = 0.5 }
 PLACE = {"seed": 0, "extra.dropout": 0}
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_any_model_can_be_pre_registered():
     study = write_study(OUTSIDE)
     with pytest.raises(groklab.GroklabError, match="study lock"):
@@ -232,9 +233,18 @@ def test_censored_runs_bound_the_ratio_and_are_not_dropped():
     assert "one value of task.p" in cli("compare", "intervention.orthograd=false,true").err
 
 
+def test_a_tie_and_a_run_that_diverged_order_no_pair():
+    control = arm([500, 500, 500])
+    blown_up = make_trace([0, 900], test_acc=0, train_loss=[1, np.nan])
+    treated = [*arm([100, 500]), make_run(config_of("train.steps=1000", "seed=2"), blown_up)]
+    found = groklab.compare_runs(control, treated)
+    assert [found[key] for key in ("faster", "slower", "unordered", "diverged")] == [1, 0, 2, 1]
+
+
 @pytest.mark.parametrize(
     ("rule", "verdict"), [("min = 2", "holds"), ("max = 2", "fails"), ("min = 9", "undecided")]
 )
+@pytest.mark.usefixtures("unrendered")
 def test_a_paired_verdict_stands_only_if_censoring_cannot_change_it(rule, verdict):
     hypothesis = OUTSIDE[OUTSIDE.index("[[hypotheses]]") :].replace("mine", "sweep")
     hypothesis = hypothesis.replace("extra.dropout", "intervention.norm").replace("max = 0.5", rule)

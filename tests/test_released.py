@@ -13,6 +13,8 @@ from groklab.engine.loop import advance
 from groklab.runs.run import columns_of
 from tests.helpers import ROOT, assert_close, cli, config_of
 
+pytestmark = pytest.mark.usefixtures("unrendered")
+
 TINY = "task.p=5", "model.width=4"
 
 
@@ -31,8 +33,7 @@ def test_its_program_finds_every_run_and_trains_none():
 def test_its_study_verifies_with_the_plugin_and_its_ledger_is_left_alone():
     ledger = Path("study/ledger.json").read_bytes()
     for command in ("verify", "run", "report", "verify"):
-        arguments = [sys.executable, "-m", "groklab", "study", command, "study"]
-        subprocess.run([*arguments, "--plugin", "program.py"], check=True)
+        assert cli("study", command, "study", "--plugin", "program.py").code == 0
     assert Path("study/ledger.json").read_bytes() == ledger
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from lifelines import LogNormalAFTFitter
+from scipy.stats import spearmanr
 
 import groklab
 from groklab import Refusal, Theory
 from groklab.api.training import configs_of
-from groklab.config.keys import flatten
 from groklab.runs.run import columns_of
 from groklab.theories import registry
 from groklab.theories.fitting.cases import cases_of
@@ -55,24 +55,30 @@ def test_the_contract(name, corpus):
     assert fit.constants.keys() == theory.constants.keys()
     assert fit.constants != theory.constants
     assert all(r.refused.endswith(".") for r in readings if r.refused is not None)
-    numbers = [a.predicted for r in readings if (a := answer(theory, fit, r)[1]).predicted]
-    assert len(numbers) >= 6
-    assert all(1 <= number < math.inf for number in numbers)
-    assert (len(set(numbers)) == 1) == (theory.name == "constant")
+    answers = [(r.case, a) for r in readings if (a := answer(theory, fit, r)[1]).predicted]
+    assert all(1 <= a.predicted < math.inf for _, a in answers)
+    assert (len({a.predicted for _, a in answers}) == 1) == (name == "constant")
+    errors = [a.error for _, a in answers if a.t_gen]
+    assert len(errors) >= (6 if name == "kramers" else len(corpus) / 3)  # it needs batches
+    assert abs(np.median(errors)) < 0.15
+    assert np.median(np.abs(errors)) < 0.3
+    if name not in ("constant", "capacity"):  # neither reads the rates
+        addition = [(a.predicted, a.t_gen) for c, a in answers if c.inputs.family == "modadd"]
+        assert spearmanr([pair for pair in addition if pair[1]]).statistic > 0.3
 
 
 def test_kramers_escape_refuses_a_full_batch():
     terms = BUILT_IN["kramers"].terms
     for size in ("full", 10_000):
         with pytest.raises(Refusal, match="no gradient noise"):
-            terms(inputs_of(flatten(config_of(f"train.batch_size={size}").resolved())))
-    assert terms(inputs_of(flatten(config_of("train.batch_size=64").resolved())))["barrier"] > 0
+            terms(inputs_of(config_of(f"train.batch_size={size}").settings))
+    assert terms(inputs_of(config_of("train.batch_size=64").settings))["barrier"] > 0
 
 
 def test_the_frozen_law_by_hand():
     law, inputs = (
         BUILT_IN["frozen-law"],
-        inputs_of(flatten(config_of("embedding-mlp", "task.p=31").resolved())),
+        inputs_of(config_of("embedding-mlp", "task.p=31").settings),
     )
     depth = 2 + inputs.config["model.layers"]
     margin = inputs.fraction - 62 * math.log(62) / 961
@@ -299,6 +305,11 @@ def test_each_form_of_the_score_by_hand():
     assert [rung[form] for form in ("strict", "pooled", "overall")] == [2 / 4, 3 / 5, 4 / 7]
     assert [scored[key] for key in ("n_censored", "n_refused", "n_refused_rightly")] == [2, 2, 1]
     assert scored["families"][0]["median_error"] == pytest.approx(math.log10(1.2), abs=1e-4)
+
+
+def test_a_run_that_diverged_is_not_rightly_predicted_past_its_budget():
+    hits = [Answer(9000, False, None, 5000, died).hit(0.3, "pooled") for died in (False, True)]
+    assert hits == [True, False]
 
 
 def test_the_noise_ceiling_is_the_papers():

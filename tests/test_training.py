@@ -34,6 +34,7 @@ def test_quadratic_groks_near_step_40_and_stops_by_the_rule():
     assert outcome.steps == math.ceil(1.35 * outcome.t_gen) + 10
 
 
+@pytest.mark.optimised
 def test_mlp_groks_as_paper_1_found():
     outcome = outcome_of("paper1")
     assert outcome.t_gen == pytest.approx(2958, rel=0.25)
@@ -106,6 +107,11 @@ def test_an_epoch_shows_every_row_once(rows, size, epoch):
         [schedule.batch_at(epoch * steps + i, rows, size, 3) for i in range(steps)]
     )
     assert sorted(seen[seen >= 0]) == list(range(rows))
+
+
+def test_each_epoch_and_each_seed_has_its_own_order():
+    firsts = [schedule.batch_at(step, 40, 10, seed) for step in (0, 4, 8) for seed in (0, 1)]
+    assert len(set(map(tuple, firsts))) == 6
 
 
 def test_auto_logging_is_every_step_and_then_two_percent():

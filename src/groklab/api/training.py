@@ -18,7 +18,7 @@ from groklab.grids.grid import expand
 from groklab.report.progress import progress_display
 from groklab.runs.collection import Runs
 from groklab.runs.run import Run, crash_messages
-from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.runs.store import DEFAULT_STORE, StoreLike, as_store
 from groklab.sweeps.planning import expected_seconds
 from groklab.sweeps.pools import Hardware, run_checks
 from groklab.sweeps.runner import train_missing
@@ -55,7 +55,7 @@ def configs_of(
 
 def run_configs(
     configs: list[Config],
-    store: Store | str | Path,
+    store: StoreLike,
     hardware: Hardware,
     force: bool,
     progress: bool,
@@ -74,7 +74,7 @@ def run_configs(
 
 def run_config(
     config: Config,
-    store: Store | str | Path,
+    store: StoreLike,
     hardware: Hardware,
     force: bool,
     progress: bool,
@@ -88,7 +88,7 @@ def run_config(
 
 def train(
     *specs: Spec,
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
     device: Device = "cpu",
     force: bool = False,
     progress: bool = True,
@@ -99,7 +99,9 @@ def train(
 
     `snapshots` are kept as it trains, and `measures` are then taken on them, without a replay.
 
-    Example: train("transformer", {"optimizer.weight_decay": 3}, "seed=1")
+    >>> run = groklab.train("quadratic", {"task.p": 59}, "seed=1")
+    >>> run.status, run.t_mem, run.t_gen
+    ('generalised', 10, 42)
     """
     (config,) = configs_of(specs, single=True)
     return run_config(
@@ -109,7 +111,7 @@ def train(
 
 def sweep(
     *specs: Spec,
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
     jobs: int | None = None,
     device: Device = "cpu",
     client: Any = None,
@@ -123,7 +125,8 @@ def sweep(
     `client` is a Dask client, or its scheduler's address, to train on instead.
     A run that crashes is returned with that status, and does not stop the others.
 
-    Example: sweep("mlp", {"optimizer.weight_decay": [0.3, 1]}, "seed=0..2")
+    >>> groklab.sweep("quadratic", "task.p=59", {"optimizer.weight_decay": [3, 5]}, "seed=0..1")
+    <Runs: 4 (4 generalised)>
     """
     configs = configs_of(specs, keep_failed=True)
     watch = Watch.of(snapshots, measures)
@@ -156,15 +159,29 @@ def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def check(*specs: Spec) -> pd.DataFrame:
-    """Check a config's gradients against finite differences, and its decay against the formula."""
+    """Check a config's gradients against finite differences, and its decay against the formula.
+
+    >>> groklab.check("task.p=7", "model.width=16")["passed"].tolist()
+    [True, True, True, True]
+    """
     return as_table(check_rows(*specs))
 
 
 def presets() -> pd.DataFrame:
-    """Each preset's name, description and resolved config."""
+    """Each preset's name, description and resolved config.
+
+    >>> groklab.presets().set_index("name")["config"]["nanda"]["task"]
+    {'name': 'modadd', 'p': 113, 'train_fraction': 0.3}
+    """
     return as_table(preset_rows())
 
 
 def list_tasks() -> pd.DataFrame:
-    """Each task family's name, formula and size keys."""
+    """Each task family's name, formula and size keys.
+
+    >>> groklab.list_tasks().head(2)
+         name formula       keys
+    0  modadd   a + b  task.p=31
+    1  modsub   a − b  task.p=31
+    """
     return as_table(task_rows())
