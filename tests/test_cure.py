@@ -71,6 +71,8 @@ def test_quantiles_invert_the_chance_up_to_the_horizon():
     spread = Spread(location=3, width=0.2, ever=0.6, novelty=0)
     assert spread.quantile(0.9, 99) == pytest.approx(stats.logistic(3, 0.2).ppf(0.9))
     assert spread.chance(spread.quantile(0.5, 3.1)) == pytest.approx(spread.chance(3.1) / 2)
+    assert spread.chance(9, horizon=3.1) == spread.chance(3.1)
+    assert spread.quantile(0.5, 99, after=3) == pytest.approx(stats.logistic(3, 0.2).ppf(0.75))
 
 
 def test_too_few_cases_are_refused():

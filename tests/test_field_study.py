@@ -15,7 +15,7 @@ from groklab.studies.hypotheses.of_theories import Lead
 from groklab.studies.hypotheses.quantities import Quantities
 from groklab.studies.locks import chain
 from groklab.studies.protocol.folder import Folder
-from groklab.theories.learned import field, forecaster
+from groklab.theories.learned import field, forecaster, forecaster_fitting
 from groklab.theories.scoring import validation
 from groklab.theories.scoring.scores import Answer
 from tests.helpers import config_of, make_run, make_trace
@@ -74,9 +74,12 @@ def by_the_law(config):
 @pytest.fixture
 def small_and_quick(monkeypatch):
     monkeypatch.setattr(field, "SEARCH", field.SEARCH._replace(landmarks=60, reaches=(7,)))
-    monkeypatch.setattr(forecaster, "SEARCH", forecaster.SEARCH._replace(landmarks=40))
+    for name, kind in forecaster.KINDS.items():
+        small = kind._replace(search=kind.search._replace(landmarks=40))
+        monkeypatch.setitem(forecaster.KINDS, name, small)
+    monkeypatch.setattr(forecaster_fitting, "USUAL_SHOWINGS", 1)
     monkeypatch.setattr(field.FieldFit, "max_folds", 1)
-    monkeypatch.setattr(forecaster, "FOLDS", 3)
+    monkeypatch.setattr(forecaster_fitting, "FOLDS", 3)
     monkeypatch.setattr(validation, "AXES", {})
     monkeypatch.setattr(field_draw, "PRIMES", (17, 23))
     monkeypatch.setattr(chain, "field_fingerprint", lambda: "the same")

@@ -105,6 +105,12 @@ def test_the_command_takes_a_file_or_an_id(run):
 def test_what_cannot_be_forecast_is_said(run):
     assert "two steps" in groklab.forecast(run.trace[run.trace.step >= 100], at=5).refused
     assert "threshold" in groklab.forecast(run, "train.gen_threshold=0.8", at=500).warnings[-1]
+    assert "passed that" in groklab.forecast(run, "train.gen_loss=1e-30").refused
+    assert (
+        "label_noise" in groklab.forecast(run, "intervention.label_noise=0.4", at=500).warnings[0]
+    )
+    late = run.trace[run.trace.step > 800]
+    assert "starts in the second half" in groklab.forecast(late, at=1000).warnings[-1]
     both = pd.concat([run.trace.assign(seed=seed) for seed in (0, 1)])
     for source, arguments, message in [
         (both, {}, "holds 2 runs"),

@@ -22,7 +22,7 @@ from groklab.theories.fitting.domain import fitted_domain
 from groklab.theories.fitting.likelihood import predictor_of
 from groklab.theories.fitting.reading import read_cases
 from groklab.theories.learned.field import FIELD, FieldFit, folds_of
-from groklab.theories.learned.forecaster import Forecaster
+from groklab.theories.learned.forecaster_fitting import fit_forecaster
 from groklab.theories.registry import find_theory
 from groklab.theories.scoring.breakdown import breakdown, forecast_scores
 from groklab.theories.scoring.scores import Answered, answer, coverage, score
@@ -44,7 +44,7 @@ def cross_validated(cases: Sequence[Case], scored: set[str]) -> dict[str, list[A
             fit = predictor_of(theory).fitted(theory, read_cases(theory, others))
             answers = [answer(theory, fit, reading) for reading in read_cases(theory, own)]
             if isinstance(fit, FieldFit):
-                curves = Forecaster.fitted(others), fit
+                curves = fit_forecaster(others), fit
                 answers = [(c, replace(a, cuts=list(cuts_of(c, *curves)))) for c, a in answers]
             found[theory.name] += answers
     return found
@@ -83,7 +83,7 @@ def shipped_from(cases: Sequence[Case], validated: Sequence[Answered]) -> dict[s
             "held_out": {"study": None} | scores_of(validated, noise, FIELD.name),
         },
         "domain": fitted_domain(FIELD, cases),
-        "forecaster": asdict(Forecaster.fitted(cases)),
+        "forecaster": asdict(fit_forecaster(cases)),
         "forecast_scores": {name: {"study": None} | own for name, own in forecasts.items()},
     }
 

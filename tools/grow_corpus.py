@@ -8,7 +8,7 @@ alone, never on its curve, so the choice biases no fit.
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +46,7 @@ from groklab.theories.learned.field import FIELD, FieldFit
 STORE = "studies/field-corpus/runs"
 EARLIER = ("clock-1", "clock-2", "clock-corpus", "clock-3")
 CANDIDATES, ROUND_MINUTES = 700, 12
-GENERATED_SHARE = 0.12
+GENERATED_SHARE, NEW_FAMILIES = 0.12, 12
 # Seconds that a run's whole budget may take, each with its weight.
 ALLOWANCES = {30: 5, 80: 4, 200: 2}
 MIN_STEPS, MAX_STEPS = 2500, 100_000
@@ -72,7 +72,8 @@ def earlier_cases() -> Iterator[Case]:
 
 
 def _shapes(random: RandomState) -> Iterator[Settings]:
-    families = new_families(random, KnownFamilies(TaskConfig(name=name) for name in FAMILIES))
+    known = KnownFamilies(TaskConfig(name=name) for name in FAMILIES)
+    families = cycle(islice(new_families(random, known), NEW_FAMILIES))
     while True:
         task, sizes, model = (
             {"task.name": either(random, USUAL_TASKS)},

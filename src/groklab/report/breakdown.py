@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _FORECASTS = {
     "config": "the curve and the config",
     "curve": "the curve alone",
+    "accuracy": "the test accuracy alone",
+    "config_and_wait": "the config, given no generalisation yet",
     "config_alone": "the config alone",
 }
 

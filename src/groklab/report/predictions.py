@@ -23,14 +23,20 @@ def _unit(prediction: Prediction) -> str:
 
 def _answer(prediction: Prediction) -> Iterator[str]:
     chance, unit = prediction.probability, _unit(prediction)
+    within = f"within {prediction.steps:,} {unit}"
     if chance is not None and chance < UNLIKELY:
-        yield "This run is unlikely to generalise within its budget."
+        yield f"This run is unlikely to generalise {within}."
     yield f"t_gen ≈ {prediction.t_gen:,} {unit}" + ", if it generalises" * (chance is not None)
     if prediction.interval:
         yield "80% interval: {:,} to {:,}".format(*prediction.interval)
-        yield f"Budget worth setting: train.steps={prediction.budget}"
+        budget = (
+            f"train.steps={prediction.budget}"
+            if unit == "steps"
+            else f"{prediction.budget:,} {unit}"
+        )
+        yield f"Budget worth setting: {budget}"
     if chance is not None:
-        yield f"Chance of generalising within {prediction.steps:,} {unit}: {chance_text(chance)}"
+        yield f"Chance of generalising {within}: {chance_text(chance)}"
     if prediction.critical_fraction:
         yield f"Critical training fraction: about {prediction.critical_fraction:.2f}"
 

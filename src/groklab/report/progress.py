@@ -24,7 +24,7 @@ def _forecast(config: Config, at: Checkpoint) -> list[str]:
     if at.seconds < FORECAST_AFTER_SECONDS or is_dataset(config.task):
         return []
     found = forecast_of(at.trace, config.settings, at.step)
-    if found.observed or found.probability is None:
+    if found.observed or found.warnings or found.probability is None:
         return []
     return [f"t_gen ≈ {found.t_gen:,} ({chance_text(found.probability)} within the budget)"]
 

@@ -39,7 +39,7 @@ def all_theories() -> dict[str, Theory]:
 
 def register_theory(theory: Theory) -> None:
     """Make a theory available by name to fitting, comparison and studies."""
-    if theory.name.lower() in BUILT_IN:
+    if theory.name.lower() in BUILT_IN | ON_REQUEST:
         raise InputError(f"{theory.name} is a built-in theory. Choose another name.")
     THEORIES[theory.name.lower()] = theory
 

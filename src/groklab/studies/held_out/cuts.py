@@ -1,29 +1,31 @@
 """The frozen forecaster's answers, at the same steps of every held-out run."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-from groklab.errors import Refusal
 from groklab.runs.run import columns_of
 from groklab.theories.fitting.cases import Case
 from groklab.theories.learned.curve_features import curves_until
-from groklab.theories.learned.field import FIELD, FieldFit
-from groklab.theories.learned.forecaster import Forecaster, config_group, cut_steps
-from groklab.theories.scoring.scores import Cut, answer_of, details_of
+from groklab.theories.learned.field import FieldFit
+from groklab.theories.learned.forecaster import Forecaster, cut_steps, expected_of
+from groklab.theories.predictor import Outlook
+from groklab.theories.scoring.scores import Answer, Cut, answer_of, details_of
 
 MAX_ACCURACY = 0.5  # past it, anyone can see what is coming
 
 
 def cuts_of(case: Case, forecaster: Forecaster, fit: FieldFit) -> Iterator[Cut]:
-    config, trace = None, columns_of(case.run)
-    with suppress(Refusal):
-        config = config_group(fit, FIELD.terms(case.inputs))
+    expected, trace = expected_of(fit, case.inputs), columns_of(case.run)
+
+    def answer(outlook: Outlook) -> Answer:
+        return answer_of(case, outlook.t_gen, False, **details_of(outlook, case.budget))[1]
+
     for at in cut_steps(case.run):
         curves = curves_until(trace, at)
         if "test_acc" in curves and curves["test_acc"][1][-1] < MAX_ACCURACY:
-            told = forecaster.outlook(curves, case.run.settings, config)
-            outlooks = told, forecaster.outlook(curves, {}, None)
-            answers = (
-                answer_of(case, o.t_gen, False, **details_of(o, case.budget)) for o in outlooks
-            )
-            yield Cut(at, *(answer for _, answer in answers))
+            waited = expected.step_after(at) if expected else None
+            yield {
+                "config": answer(forecaster.outlook(curves, case.run.settings, expected)),
+                "curve": answer(forecaster.outlook(curves, {}, None)),
+                "accuracy": answer(forecaster.outlook({"test_acc": curves["test_acc"]}, {}, None)),
+                "config_and_wait": answer_of(case, waited, not waited)[1],
+            }

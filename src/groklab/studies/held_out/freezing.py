@@ -21,9 +21,8 @@ from groklab.studies.locks.overlap import (
     stores_to_search,
 )
 from groklab.studies.protocol.folder import Folder, earlier_studies
-from groklab.theories.fitting.cases import cases_of
+from groklab.theories.fitting.cases import cases_of, with_families_merged
 from groklab.theories.fitting.domain import fitted_domain
-from groklab.theories.learned.forecaster import Forecaster
 from groklab.theories.registry import THEORIES, code_hash_of, find_theory, witness_of
 from groklab.theories.scoring.validation import leaderboard, measured_noise
 
@@ -93,6 +92,8 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         "theories": entries,
     }
     if protocol.prediction.curves:
-        content["forecaster"] = asdict(Forecaster.fitted(cases))
+        from groklab.theories.learned.forecaster_fitting import fit_forecaster  # needs an extra
+
+        content["forecaster"] = asdict(fit_forecaster(with_families_merged(cases)))
     rehearse_draw(folder, content)
     return issue_lock(folder, "freeze", content)

@@ -13,6 +13,8 @@ from groklab.theories.learned.field import FIELD
 from groklab.theories.registry import find_theory
 from groklab.theories.scoring.noise import PUBLISHED_NOISE
 
+FIELD_TRANSFORMER_SHARE = 0.3  # 0.56 are drawn, and the dear ones are then drawn again
+
 
 def fitting_configs(folder: Folder) -> list[Planned]:
     earlier = [
@@ -56,7 +58,8 @@ def check_prediction_plan(folder: Folder) -> None:
         attention = [has_attention(settings.get("model.kind")) for settings in covered]
         if draw := protocol.prediction.draw:  # the mix with the highest ceiling that it allows
             runs = draw.families * draw.runs_per_family
-            attention = [i < draw.min_transformer_share * runs for i in range(runs)]
+            least = FIELD_TRANSFORMER_SHARE if draw.field else draw.min_transformer_share
+            attention = [i < least * runs for i in range(runs)]
         ceiling = PUBLISHED_NOISE.ceiling(statistic.tolerance, attention)
         target = max(rule.min or 0, rule.above or 0)
         target /= len(attention) if rule.of == "right" else 1

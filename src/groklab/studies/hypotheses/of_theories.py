@@ -131,7 +131,10 @@ class Brier(OfTheory):
 
 
 class CurveScore(OfTheory):
-    """The share of cuts at which the forecaster is right, and its lead over the config alone."""
+    """The share of cuts at which the forecaster is right, and its lead over the config alone.
+
+    The config is told that the run has not generalised yet, or the lead would come cheap.
+    """
 
     kind: Literal["forecast"]
     tolerance: float = Field(gt=0)
@@ -143,6 +146,6 @@ class CurveScore(OfTheory):
 
     def measure(self, runs: Sequence[Quantities]) -> Measurement:
         scores = forecast_scores(self._answers(runs), self.tolerance)
-        told, curve, config = (scores[k]["share"] for k in ("config", "curve", "config_alone"))
+        told, curve, config = (scores[k]["share"] for k in ("config", "curve", "config_and_wait"))
         figures = told, None if told is None else told - config, curve, scores["config"]["n"]
         return _of_all(dict(zip(self.figures, figures, strict=True)), runs)

@@ -19,6 +19,7 @@ OVERLAP_RULE = (
     "Two runs overlap if they have the same task table, row for row and label for label, and the "
     "same settings apart from seeds, budget, stop rule, thresholds and log grid."
 )
+_KNOWN_RULE = " The draw lists any run of a usual task whose cell was fitted, as already seen."
 
 
 def overlap_rule(protocol: Protocol) -> str:
@@ -26,7 +27,7 @@ def overlap_rule(protocol: Protocol) -> str:
         return (
             "A drawn family is rejected if, at any of its sizes, its table is that of a fitted or "
             "drawn family with tokens or classes renamed, or operands reordered."
-        )
+        ) + _KNOWN_RULE * bool(protocol.prediction.draw.field)
     return OVERLAP_RULE
 
 

@@ -6,19 +6,23 @@ from functools import cache
 
 from groklab.config.keys import Settings
 from groklab.errors import InputError, Refusal
-from groklab.runs.outcome import milestones_of
+from groklab.runs.outcome import Milestone, milestones_of
 from groklab.runs.trace import Trace
 from groklab.theories.answering.predicting import Prediction, observed, prediction_of
 from groklab.theories.answering.shipped import shipped_field
 from groklab.theories.fitting.cases import GEN_THRESHOLD
+from groklab.theories.fitting.domain import departures
 from groklab.theories.inputs import inputs_of, table_rows
-from groklab.theories.learned.curve_features import Features, curves_until
-from groklab.theories.learned.field import FIELD, FieldFit
-from groklab.theories.learned.forecaster import Forecaster, config_group, groups_of
+from groklab.theories.learned.curve_features import curves_until
+from groklab.theories.learned.field import FieldFit
+from groklab.theories.learned.forecaster import Expected, Forecaster, expected_of, groups_of
 
 NAME = "cycle4-forecast"
 MAX_ROWS = 50_000  # a larger table is far outside the corpus, and slow to measure
 DEFAULT_WAIT = 10  # times the steps so far, for a run that has no budget left
+OTHER_MILESTONE = (
+    f"A forecast is of a test accuracy of {GEN_THRESHOLD}, which is not this run's threshold."
+)
 
 
 @cache
@@ -27,40 +31,45 @@ def _shipped() -> tuple[Forecaster, FieldFit]:
     return Forecaster(**stored["forecaster"]), FieldFit(**stored["theory"]["fit"])
 
 
-def _config(settings: Settings, fit: FieldFit) -> Features | None:
-    """None unless the config is whole, and like those of the corpus."""
+def _config(settings: Settings, fit: FieldFit) -> tuple[Expected | None, list[str]]:
+    """If the config is whole, what it says, and the ways in which it departs from the corpus."""
     with suppress(InputError, Refusal):
-        if table_rows(settings) <= MAX_ROWS:
-            terms = FIELD.terms(inputs_of(settings))
-            return None if fit.is_far_from(terms) else config_group(fit, terms)
-    return None
+        if table_rows(settings) <= MAX_ROWS and (
+            found := expected_of(fit, inputs := inputs_of(settings))
+        ):
+            return found, list(departures(inputs, shipped_field()["domain"]))
+    return None, []
 
 
-def _warnings(settings: Settings) -> list[str]:
-    if "train.gen_loss" not in settings and settings["train.gen_threshold"] == GEN_THRESHOLD:
-        return []
-    return [f"The forecast is of a test accuracy of {GEN_THRESHOLD}, not of this run's threshold."]
+def _arm(used: list[str]) -> str:
+    """The score that is quoted is of a log with no more than this one has."""
+    if "config" in used:
+        return "config"
+    return "curve" if {"train_acc", "test_loss", "train_loss"} <= set(used) else "accuracy"
 
 
 def forecast_of(trace: Trace, settings: Settings, at: int, in_steps: bool = True) -> Prediction:
     """Nothing that was logged after `at` is read."""
     budget = settings.get("train.steps", 0)
     budget = budget if budget > at else DEFAULT_WAIT * max(at, 1)
-    t_gen = milestones_of(settings)["gen"].first_step(trace)
+    own, usual = milestones_of(settings)["gen"], Milestone("test_acc", GEN_THRESHOLD)
+    t_gen, t_usual = own.first_step(trace), usual.first_step(trace)
     if t_gen is not None and t_gen <= at:
         return replace(observed(NAME, t_gen, budget), at=at)
     (forecaster, fit), curves = _shipped(), curves_until(trace, at)
-    known = (settings, _config(settings, fit)) if in_steps else (None, None)
+    expected, departed = _config(settings, fit) if in_steps else (None, [])
+    known = settings if in_steps else None, expected
     try:
+        if t_usual is not None and t_usual <= at:
+            raise Refusal(f"{OTHER_MILESTONE} It passed that at {t_usual:,}.")
         outlook = forecaster.outlook(curves, *known)
     except Refusal as refusal:
         return Prediction(theory=NAME, refused=str(refusal), at=at)
     used = list(groups_of(curves, *known))
-    found = prediction_of(NAME, outlook, budget, earliest=at + 1)
     return replace(
-        found,
+        prediction_of(NAME, outlook, budget, earliest=at + 1),
         at=at,
         used=used,
-        warnings=[*found.warnings, *_warnings(settings)],
-        held_out=shipped_field()["forecast_scores"]["config" if "config" in used else "curve"],
+        warnings=[*outlook.warnings, *[OTHER_MILESTONE] * (own != usual), *departed],
+        held_out=shipped_field()["forecast_scores"][_arm(used)],
     )

@@ -1,4 +1,4 @@
-"""The fits and scores that come with groklab. tools/ship_theories.py writes them."""
+"""The fits and scores that come with groklab. Scripts in tools/ write them."""
 
 import json
 from functools import cache

@@ -28,13 +28,18 @@ class Spread(NamedTuple):
     ever: float  # the chance that it comes at all
     novelty: float  # its distance from the nearest landmark
 
-    def chance(self, log_time: float) -> float:
-        return self.ever * sigmoid((log_time - self.location) / self.width)
+    def chance(self, log_time: float, horizon: float = math.inf) -> float:
+        """Later than the horizon counts as never."""
+        return self.ever * self._share_by(min(log_time, horizon))
 
-    def quantile(self, share: float, horizon: float) -> float:
-        """Given that it comes by the horizon."""
-        share *= max(sigmoid((horizon - self.location) / self.width), 0.01)
-        return self.location + self.width * math.log(share / (1 - share))
+    def quantile(self, share: float, horizon: float, after: float = -math.inf) -> float:
+        """Given that it comes between `after` and the horizon."""
+        low, high = min(self._share_by(after), 0.999), max(self._share_by(horizon), 0.01)
+        share = low + share * (max(high, low) - low)
+        return max(self.location + self.width * math.log(share / (1 - share)), after)
+
+    def _share_by(self, log_time: float) -> float:
+        return sigmoid((log_time - self.location) / self.width)
 
 
 class Search(NamedTuple):

@@ -37,6 +37,8 @@ def _test_accuracy(curve: Curve, at: float) -> Features:
     return {
         "test_acc": levels[0],
         "test_odds": odds[0],
+        "test_floor": log10(levels[0] + 0.001),  # the first stirrings, where chance is 1%
+        "test_floor_rise": log10((levels[0] + 0.001) / (levels[3] + 0.001)),
         "early_test_odds": odds[-1],
         "test_acc_from_best": (values.max() - levels[0]) ** 0.5,
         "test_acc_from_worst": (levels[0] - values.min()) ** 0.5,

@@ -41,6 +41,11 @@ FAR = (
 )
 
 
+def horizon_of(inputs: Inputs) -> float:
+    """In decades."""
+    return math.log10(HORIZON_CLOCKS / max(inputs.decay_rate, 1e-12))
+
+
 def folds_of(cases: Sequence[Case], count: int, salt: str = "") -> list[int]:
     """A rare family is left out whole, and a common one by size, fraction and kind of model."""
     sizes = Counter(case.family for case in cases)
@@ -107,11 +112,11 @@ class FieldFit:
 
     def outlook(self, theory: Theory, terms: Terms, inputs: Inputs) -> Outlook:
         spread = self.spread(terms)
-        horizon = math.log10(HORIZON_CLOCKS / max(inputs.decay_rate, 1e-12))
+        horizon = horizon_of(inputs)
         low, median, high = (spread.quantile(share, horizon) for share in (0.1, 0.5, 0.9))
         return Outlook(
             t_gen=10 ** max(median, 0),
-            chance=lambda steps: spread.chance(math.log10(max(steps, 1))),
+            chance=lambda steps: spread.chance(math.log10(max(steps, 1)), horizon),
             interval=[round(low - median, 4), round(high - median, 4)],
             critical_fraction=self._critical_fraction(terms, inputs.fraction),
             warnings=[FAR] * self.is_far_from(terms),

@@ -9,6 +9,7 @@ from groklab.theories.fitting.chance import calibration
 from groklab.theories.scoring.noise import Noise
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, Answer, Answered, coverage
 
+ARMS = ("config", "curve", "accuracy", "config_and_wait")
 MARGINS = (1, 1.3, 1.8)  # times the critical fraction
 _MARGIN_NAMES = ("below it", "1 to 1.3 times", "1.3 to 1.8 times", "over 1.8 times")
 
@@ -24,7 +25,7 @@ def _architecture(case: Case, _: Answer) -> str:
 
 def _margin(case: Case, answer: Answer) -> str:
     if not answer.critical_fraction:
-        return "it has none"
+        return "likely at any" if answer.chances and answer.chances[-1] > 0.5 else "unlikely at any"
     return _MARGIN_NAMES[bisect(MARGINS, case.inputs.fraction / answer.critical_fraction)]
 
 
@@ -76,13 +77,9 @@ def breakdown(
 
 
 def forecast_scores(answers: Sequence[Answer], tolerance: float = MAIN_TOLERANCE) -> dict[str, Any]:
-    """With the config, from the curve alone, and from the config alone, on the same cuts."""
-    cuts = [(answer, cut) for answer in answers for cut in answer.cuts]
-    arms = {
-        "config": [cut.config for _, cut in cuts],
-        "curve": [cut.curve for _, cut in cuts],
-        "config_alone": [answer for answer, _ in cuts],
-    }
+    """Of each of ARMS and of the config alone, on the same cuts."""
+    arms = {arm: [cut[arm] for answer in answers for cut in answer.cuts] for arm in ARMS}
+    arms["config_alone"] = [answer for answer in answers for _ in answer.cuts]
     return {
         name: {
             "n": sum(answer.t_gen is not None for answer in own),
@@ -90,7 +87,7 @@ def forecast_scores(answers: Sequence[Answer], tolerance: float = MAIN_TOLERANCE
             "tolerance": tolerance,
             "share": hit_share(own, tolerance),
             "interval_coverage": coverage(own),
-            "calibration": budget_calibration(own),
+            "calibration": budget_calibration(own) if any(a.chances for a in own) else None,
         }
         for name, own in arms.items()
     }

@@ -1,10 +1,10 @@
 """Scores predictions against runs. Errors are in dex: log10(predicted / observed)."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -61,13 +61,8 @@ class Answer:
         return past_budget if form in ("pooled", "overall") else None
 
 
-class Cut(NamedTuple):
-    """Forecasts from one step of a run: with its config, and from the curve alone."""
-
-    at: int
-    config: Answer
-    curve: Answer
-
+Cut = Mapping[str, Answer]
+"""The forecasts from one step of a run, by what each was shown."""
 
 FORMS = {
     "generalised": "runs that generalised and got a number",
