@@ -14,6 +14,8 @@ import psutil
 from groklab.api.training import configs_of
 from groklab.cli.main import main
 from groklab.engine.provenance import jax_provenance
+from groklab.grids.resolving import REGISTRIES
+from groklab.networks.registry import MEASURES
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.run import finished_run
 from groklab.runs.trace import TRACE_KEYS
@@ -28,6 +30,11 @@ COMMAND = (sys.executable, "-m", "groklab")
 def config_of(*specs):
     (config,) = configs_of(specs)
     return config
+
+
+def forget_plugins():
+    for registry in (*REGISTRIES.values(), MEASURES):
+        registry.forget_plugins()
 
 
 def make_trace(steps, **columns):
@@ -46,9 +53,8 @@ def make_run(config, trace, lock=None):
 
 def grokking_trace(t_mem=10, t_gen=100, end=200):
     steps = np.arange(0, end + 1, 10)
-    return make_trace(
-        steps, train_acc=steps >= t_mem, test_acc=steps >= t_gen, weight_norm=50 - steps / end
-    )
+    norms = 50 - steps / (end or 1)
+    return make_trace(steps, train_acc=steps >= t_mem, test_acc=steps >= t_gen, weight_norm=norms)
 
 
 class Result(NamedTuple):

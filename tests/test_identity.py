@@ -11,11 +11,14 @@ import pytest
 
 import groklab
 from groklab.engine import provenance
+from groklab.plugins.witness import difference
 from groklab.studies.evidence.ledger import Ledger
 from groklab.studies.hypotheses import statistics
 from groklab.studies.locks import chain
-from tests.helpers import COMMAND, cli, config_of, grokking_trace
+from tests.helpers import COMMAND, cli, config_of, forget_plugins, grokking_trace
 from tests.synthetic import HEAD, SLOPE, fill, finished_study, write_study
+
+pytestmark = pytest.mark.usefixtures("unrendered")
 
 CUSTOM = (
     HEAD
@@ -115,16 +118,19 @@ def test_an_edited_file_that_a_task_reads_gives_another_run():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_command_line_verifies_a_plugins_study_with_and_without_its_code():
     write_study(OWN_STUDY)
     Path("study/t.csv").write_text("0,0,0\n0,1,1\n1,0,1\n1,1,0\n")
     Path("mine.py").write_text(PLUGIN)
     Path("helper.py").write_text("SCALE = 1")
     assert "--plugin FILE" in cli("study", "lock", "study").err
-    for command in ("lock", "run", "report", "verify"):
-        done = run("study", command, "study", "--plugin", "mine.py")
-        assert done.returncode == 0, done.stderr
-    assert "locked hash" not in done.stdout
+    assert run("study", "lock", "study", "--plugin", "mine.py").returncode == 0  # another process
+    for command in ("run", "report", "verify"):
+        done = cli("study", command, "study", "--plugin", "mine.py")
+        assert done.code == 0, done.err
+    assert "locked hash" not in done.out
+    forget_plugins()
 
     shutil.copytree("study", "elsewhere/copy", ignore=shutil.ignore_patterns("t.csv"))
     alone = cli("study", "verify", "elsewhere/copy")
@@ -204,6 +210,26 @@ def test_half_a_line_from_a_crash_is_dropped():
     path.write_text(path.read_text() + '{"run":"b","tr')
     Ledger(path).enter("c", "3")
     assert Ledger(path).traces == {"a": "1", "c": "3"}
+
+
+@pytest.mark.parametrize("kept", [(0, 2), (0, 2, 1)], ids=["removed", "reordered"])
+def test_each_line_of_a_ledger_depends_on_those_before_it(kept):
+    path = Path("ledger.jsonl")
+    for run in "abc":
+        Ledger(path).enter(run, "1")
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[number] for number in kept))
+    with pytest.raises(groklab.GroklabError, match="line 2 does not match"):
+        Ledger(path)
+
+
+@pytest.mark.parametrize(
+    ("part", "setup", "allowed"), [("outputs", 1, 1e-6), ("outputs", 2, 1e-4), ("change", 2, 1e-2)]
+)
+def test_a_witness_allows_for_rounding_as_documented(part, setup, allowed):
+    then = {part: [1.0], "setup": [1]}
+    later = ({part: [1 + times * allowed], "setup": [setup]} for times in (0.9, 1.1))
+    assert [difference(then, now) for now in later] == [None, part]
 
 
 def test_a_locks_code_hash_covers_the_kernel(monkeypatch):

@@ -91,6 +91,32 @@ def test_verdicts(statistic, rule, t_gen, verdict):
     assert bool(reason) == (verdict == "undecided")
 
 
+@pytest.mark.parametrize(
+    ("bound", "verdicts"),
+    [
+        ("min", ["fails", "holds", "holds"]),
+        ("above", ["fails", "fails", "holds"]),
+        ("max", ["holds", "holds", "fails"]),
+        ("below", ["holds", "fails", "fails"]),
+    ],
+)
+def test_only_min_and_max_include_their_ends(bound, verdicts):
+    measured = [COUNT.measure(runs_with(t_gen=[11] * count)) for count in (2, 3, 4)]
+    assert [Rule(**{bound: 3}).decide(each)[0] for each in measured] == verdicts
+
+
+def test_exactly_the_allowed_share_of_runs_may_be_undefined():
+    measured = Summary(kind="summary", value="t_gen").measure(runs_with(t_gen=[1, 1, 1, NAN]))
+    verdicts = [Rule(max=1, max_undefined=share).decide(measured)[0] for share in (0.25, 0.24)]
+    assert verdicts == ["holds", "undecided"]
+
+
+def test_a_summary_by_hand():
+    found = Summary(kind="summary", value="t_gen").measure(runs_with(t_gen=[1, 2, 9, NAN]))
+    expected = {"mean": 4, "sd": math.sqrt(19), "median": 2, "min": 1, "max": 9}
+    assert found.figures == pytest.approx(expected)
+
+
 def paper_1_verdicts(trace_of):
     protocol = bundled("weight-norm").protocol
     runs = {config.id: make_run(config, trace_of(config)) for config in protocol.configs()}

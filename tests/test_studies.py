@@ -47,6 +47,7 @@ def assert_not_verified(naming):
 
 @pytest.mark.parametrize("name", bundled_names())
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_committed_results_follow_from_the_traces(name):
     folder = Folder(ROOT / "studies" / name)
     recomputed = study_results(folder, gather_evidence(folder))
@@ -90,6 +91,7 @@ def test_the_lock_hash_covers_a_pinned_form_of_the_protocol():
     )
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_report_has_the_documented_fields(study):
     results = cli("study", "report", "study", "--json").json
     (found,) = results["hypotheses"]
@@ -106,11 +108,13 @@ def test_the_report_has_the_documented_fields(study):
     assert results == json.loads(RESULTS.read_text())
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_stored_milestones_are_not_trusted(study):
     writable(study.store).save(replace(study.store.runs()[0], t_gen=1))
     assert study.report()["hypotheses"][0]["statistic"] == pytest.approx(-0.949, abs=0.001)
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_censored_and_untrained_runs_are_counted():
     study = write_study()
     study.lock()
@@ -152,6 +156,7 @@ def test_verify_recomputes_results_that_were_hashed_again(study):
     assert_not_verified("disagrees with the traces at H.verdict")
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_report_does_not_accept_a_rewritten_amendment(study):
     edit(PROTOCOL, "More decay.", "Less decay.")
     assert cli("study", "report", "study").code == 1
@@ -171,6 +176,7 @@ def test_verify_finds_a_lock_that_was_hashed_again(study):
 
 
 @pytest.mark.parametrize("change", ["edit", "reseal", "remove", "remove with the ledger"])
+@pytest.mark.usefixtures("unrendered")
 def test_verify_and_report_name_a_changed_or_missing_run(study, change):
     run = study.store.runs()[0]
     path = writable(study.store).run_path(run.id)
@@ -212,6 +218,7 @@ def test_reformatting_breaks_nothing(study):
     assert study.verify().problems == []
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_later_additions_must_be_exploratory_and_get_no_verdict(study):
     addition = SLOPE.replace('"H"', '"Later"').replace('"sweep"', '["sweep", "more"]')
     group = "[runs.more]\noptimizer.weight_decay = 2\nexploratory = true\n"
@@ -248,6 +255,23 @@ def test_lock_refuses_once_a_confirmatory_run_exists(store, disguise):
     assert result.code == 1
     assert run.id in result.err
     assert not LOCK.exists()
+
+
+def test_lock_refuses_once_a_confirmatory_run_has_begun():
+    checkpoint = writable(write_study().store).checkpoint_path(config_of().id)
+    checkpoint.parent.mkdir(parents=True)
+    checkpoint.touch()
+    result = cli("study", "lock", "study")
+    assert (result.code, checkpoint.name in result.err, LOCK.exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize("pilots", [0, 1, 3])
+def test_a_lock_notices_an_item_added_to_the_end_of_a_list_or_taken_from_it(pilots):
+    pilot = '[[pilots]]\ndescription = "A look."\n'
+    study = write_study(HEAD + SLOPE + 2 * pilot)
+    study.lock()
+    write_study(HEAD + SLOPE + pilots * pilot)
+    assert_not_verified("at pilots")
 
 
 def test_other_seeds_are_listed_as_already_seen():
@@ -322,6 +346,7 @@ def test_text_stays_text_and_the_report_is_self_contained():
     assert html.count("src=") == html.count('src="data:image/png') == 2
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_statistic_registered_from_python(monkeypatch):
     monkeypatch.setattr(statistics, "_CUSTOM", {})
     custom = (

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from groklab.analysis.pairing import Member, compare_pairs, holm, pair_up
 from groklab.analysis.transformer_lens import for_lens
-from groklab.api.inside import with_columns
+from groklab.api.inside import given_runs, with_columns
 from groklab.engine.choosing import network_at
 from groklab.errors import InputError, unknown
 from groklab.files import check_output_path, user_path
@@ -33,8 +33,9 @@ from groklab.report.figures import (
 )
 from groklab.report.outcomes import ON_SCREEN, outcome_figure
 from groklab.report.phases import phase_figure
+from groklab.runs.outcome import CENSORED
 from groklab.runs.run import Run, traces_of
-from groklab.runs.store import DEFAULT_STORE, Store, as_store
+from groklab.runs.store import DEFAULT_STORE, StoreLike, as_store
 from groklab.runs.trace import finite_or_none
 from groklab.runs.weights import write_weights
 from groklab.studies.hypotheses.formulas import columns_in
@@ -45,10 +46,7 @@ if TYPE_CHECKING:
 
 
 def _finished(runs: Run | Iterable[Run]) -> list[Run]:
-    chosen = [runs] if isinstance(runs, Run) else list(runs)
-    if not all(isinstance(run, Run) for run in chosen):
-        raise InputError("Give a Run or Runs, as train, sweep and Store.runs return them.")
-    return [run for run in chosen if run.status != "crashed"]
+    return [run for run in given_runs(runs) if run.status != "crashed"]
 
 
 def _require_one_time_unit(runs: Iterable[Run]) -> None:
@@ -94,7 +92,10 @@ def plot(
     `y` against that. `phase` names two keys for a phase diagram.
     `width` is "column", "page" or inches.
 
-    Example: plot(runs, "slope.pdf", x="optimizer.weight_decay")
+    >>> runs = groklab.sweep("quadratic", "task.p=59", "optimizer.weight_decay=3,4,5")
+    >>> figure = groklab.plot(runs, "slope.pdf", x="optimizer.weight_decay")
+    >>> print(figure.get_figwidth())
+    3.25
     """
     chosen, columns = _finished(runs), [y] if isinstance(y, str) else list(y or ())
     file = None if path is None else user_path(path)
@@ -130,6 +131,12 @@ def compare_runs(control: Iterable[Run], treated: Iterable[Run], *more: Iterable
     """The median ratio of treated to control t_gen over pairs of equal seeds, and a sign test.
 
     With more arms it gives a list, of each against the control, with Holm's `p_adjusted`.
+
+    >>> runs = groklab.sweep("quadratic", "task.p=59", "optimizer.weight_decay=3,5", "seed=0..1")
+    >>> control, treated = (runs.where(f"optimizer.weight_decay={d}") for d in (3, 5))
+    >>> found = groklab.compare_runs(control, treated)
+    >>> round(found["ratio"], 2), found["faster"], found["p_value"]
+    (0.9, 2, 0.5)
     """
     control = _finished(control)
     found = [_compare(control, _finished(arm)) for arm in (treated, *more)]
@@ -148,7 +155,7 @@ def _compare(*arms: list[Run]) -> dict[str, Any]:
     statuses = Counter(member.run.status for pair in pairs for member in pair if member.run)
     figures = {name: finite_or_none(value) for name, value in compare_pairs(pairs).items()}
     return figures | {
-        "censored": statuses["memorised"] + statuses["underfit"],
+        "censored": sum(statuses[status] for status in CENSORED),
         "diverged": statuses["diverged"],
         "unpaired": len(first) + len(second) - 2 * len(pairs),
     }
@@ -159,12 +166,16 @@ def export_weights(
     path: str | Path,
     *,
     at: int | str = "end",
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
     transformer_lens: bool = False,
 ) -> dict[str, Any]:
     """Write saved weights as safetensors. Returns the config, which the file's metadata holds too.
 
     With `transformer_lens`, both are under TransformerLens's names.
+
+    >>> run = groklab.train("quadratic", "task.p=59", snapshots="gen")
+    >>> groklab.export_weights(run.id, "gen.safetensors", at="gen")["model"]["width"]
+    500
     """
     check_output_path(user_path(path), [".safetensors"])
     store = as_store(store)
@@ -181,9 +192,14 @@ def logits(
     operands: ArrayLike,
     *,
     at: int | str = "end",
-    store: Store | str | Path = DEFAULT_STORE,
+    store: StoreLike = DEFAULT_STORE,
 ) -> np.ndarray:
-    """The outputs [rows, classes] that saved weights give for rows of inputs."""
+    """The outputs [rows, classes] that saved weights give for rows of inputs.
+
+    >>> run = groklab.train("quadratic", "task.p=59", snapshots="end")
+    >>> groklab.logits(run.id, [[2, 3], [50, 10]]).argmax(axis=1).tolist()
+    [5, 1]
+    """
     store = as_store(store)
     network = network_at(to_config(store.get(id).settings), store.weights(id, at))
     return network.logits(operands)

@@ -7,13 +7,15 @@ from functools import partial
 from groklab.config.schema import Config
 from groklab.grids.imported import Planned, RecordedConfig
 from groklab.networks.registry import measure_behind
+from groklab.runs.outcome import CENSORED
 from groklab.runs.run import IMPORTED, Run, traces_of
 from groklab.runs.trace import TRACE_KEYS, finite_or_none
 from groklab.studies.documents import Document
 from groklab.studies.hypotheses.measurement import values_of
+from groklab.studies.hypotheses.of_theories import OfTheory
 from groklab.studies.hypotheses.quantities import Answers, Quantities
 from groklab.studies.hypotheses.rules import Verdict
-from groklab.studies.hypotheses.statistics import OfTheory, columns_read_by
+from groklab.studies.hypotheses.statistics import columns_read_by
 from groklab.studies.protocol.schema import Hypothesis, Protocol
 
 NO_PILOTS = "Some pilot runs are not trained."
@@ -94,7 +96,7 @@ def judge(
         "rule": rule.describe(figure) if rule else None,
         "n": len(configs),
         "n_undefined": sum(not point["defined"] for point in points),
-        "n_censored": sum(run.status in ("memorised", "underfit") for run in runs),
+        "n_censored": sum(run.status in CENSORED for run in runs),
         "n_imported": sum(run.engine == IMPORTED for run in runs),
         "n_missing": len(configs) - len(runs),
         "published": hypothesis.published or None,

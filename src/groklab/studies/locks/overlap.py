@@ -7,7 +7,7 @@ from pathlib import Path
 from groklab.errors import GroklabError, InputError
 from groklab.grids.imported import Planned
 from groklab.runs.identity import cell_identity, training_identity
-from groklab.runs.run import SHORT_ID
+from groklab.runs.run import SHORT_ID, Run
 from groklab.runs.store import WritableStore
 from groklab.studies.documents import Document
 from groklab.studies.protocol.folder import Folder
@@ -19,6 +19,7 @@ OVERLAP_RULE = (
     "Two runs overlap if they have the same task table, row for row and label for label, and the "
     "same settings apart from seeds, budget, stop rule, thresholds and log grid."
 )
+_KNOWN_RULE = " The draw lists any run of a usual task whose cell was fitted, as already seen."
 
 
 def overlap_rule(protocol: Protocol) -> str:
@@ -26,7 +27,7 @@ def overlap_rule(protocol: Protocol) -> str:
         return (
             "A drawn family is rejected if, at any of its sizes, its table is that of a fitted or "
             "drawn family with tokens or classes renamed, or operands reordered."
-        )
+        ) + _KNOWN_RULE * bool(protocol.prediction.draw.field)
     return OVERLAP_RULE
 
 
@@ -67,7 +68,7 @@ def earlier_runs(
     return list(seen.values())
 
 
-def refuse_overlap(fitting: Iterable[Planned], held_out: Iterable[Planned]) -> None:
+def refuse_overlap(fitting: Iterable[Planned | Run], held_out: Iterable[Planned]) -> None:
     cells = {cell_identity(config.settings): config for config in fitting}
     for config in held_out:
         if twin := cells.get(cell_identity(config.settings)):
