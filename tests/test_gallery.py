@@ -14,11 +14,9 @@ import groklab
 from groklab.config.keys import flatten
 from groklab.config.moments import Moments
 from groklab.engine.choosing import network_at
-from groklab.engine.jax_backend import compiling
 from groklab.engine.loop import advance
 from groklab.networks.registry import MEASURES, measured
 from groklab.plugins.shipped import SHIPPED
-from groklab.report import study as report
 from groklab.runs.run import finished_run, traces_of, with_measured
 from groklab.studies.hypotheses.statistics import columns_read_by
 from groklab.studies.hypotheses.verdicts import judge
@@ -26,7 +24,6 @@ from groklab.studies.locks.measures import wanted_measures
 from groklab.studies.protocol import gallery
 from groklab.studies.protocol.folder import bundled
 from groklab.studies.protocol.schema import Protocol
-from tests.compiling import QUICK
 from tests.helpers import ROOT, cli, config_of
 from tests.synthetic import HEAD, SLOPE, finished_study, write_study
 
@@ -61,12 +58,6 @@ def tiny_protocol(name):
     return Protocol.model_validate(content)
 
 
-@pytest.fixture
-def quick_compiling(monkeypatch):
-    """Programs stay cached, so these tests keep to sizes that no other test has."""
-    monkeypatch.setattr(compiling, "_compiler_options", lambda: QUICK)
-
-
 def trained(config, measures):
     """In this process, with the measures at its first and last steps."""
     end = advance(config.changed(snapshots=Moments.of("0,end")))
@@ -79,14 +70,15 @@ def trained(config, measures):
 
 
 @pytest.mark.parametrize("name", ENTRIES)
-@pytest.mark.usefixtures("quick_compiling")
 @pytest.mark.slow
 def test_a_tiny_form_trains_and_is_measured_and_judged(name):
     if not is_installed(name):
         pytest.skip(f"{name} needs an extra")
     protocol = tiny_protocol(name)
-    wanted = wanted_measures(protocol, exploratory=False)
-    runs = {config.id: trained(config, wanted.get(config.id, ())) for config in protocol.configs()}
+    locked, free = (wanted_measures(protocol, exploratory=flag) for flag in (False, True))
+    runs = {
+        c.id: trained(c, {*locked.get(c.id, ()), *free.get(c.id, ())}) for c in protocol.configs()
+    }
     for run in runs.values():
         assert run.trace["train_loss"].nunique() > 1
     for hypothesis in protocol.hypotheses:
@@ -175,7 +167,6 @@ def test_a_copy_is_unlocked_and_replaces_no_file():
     assert {path.name for path in Path("other").iterdir()} == {"study.toml", "sparse_parity.py"}
 
 
-@pytest.mark.usefixtures("quick_compiling")
 def test_a_copys_code_runs_only_with_the_flag_and_an_edit_is_never_ignored(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     protocol = groklab.Study.init("mine", "sparse-parity").path / "study.toml"
@@ -196,12 +187,8 @@ GRID = HEAD + 'task.p = [5, 7]\nphase = ["task.p", "optimizer.weight_decay"]\n'
 ORIGINAL = '[replicates]\nsource = "A paper."\ndepartures = ["A smaller table."]\n'
 
 
-def test_a_report_shows_its_source_departures_and_phase_diagram(monkeypatch):
-    def without_curves(picture, *_):
-        is_phase = picture.caption.startswith("What becomes")
-        return picture if is_phase else report.Paragraph("")
-
-    monkeypatch.setattr(report, "with_files", without_curves)
+@pytest.mark.usefixtures("unrendered")
+def test_a_report_shows_its_source_departures_and_phase_diagram():
     study = finished_study(GRID + SLOPE + 'published = "Minus one."\n' + ORIGINAL)
     assert "Minus one." in cli("study", "report", study.path).out
     page = (study.path / "report/report.md").read_text()

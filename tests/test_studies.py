@@ -53,7 +53,7 @@ def test_committed_results_follow_from_the_traces(name):
     recomputed = study_results(folder, gather_evidence(folder))
     committed = json.loads(folder.results_path.read_text())
     del committed["hash"], committed["format"]
-    assert recomputed.pop("replaced") == []
+    assert recomputed.pop("replaced") == committed.pop("replaced", []) == []
     assert differences(committed, recomputed, 1e-6) == []
     assert recomputed["runs"] == len(folder.protocol.configs())
     assert groklab.Study(folder.path).verify().problems == []

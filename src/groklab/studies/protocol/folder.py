@@ -15,6 +15,7 @@ PROTOCOL = "study.toml"
 LOCK_KINDS = ("protocol", "freeze", "draw")
 _SHIPPED = Path(__file__).parents[2] / "bundled" / "studies"  # a checkout has studies/ instead
 _BUNDLED = _SHIPPED if _SHIPPED.is_dir() else Path(__file__).parents[4] / "studies"
+GALLERY_PATH = _BUNDLED / "gallery.toml"
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,6 @@ class Folder:
     @property
     def markdown_path(self) -> Path:
         return self.path / "report" / "report.md"
-
-
-def bundled_file(name: str) -> Path:
-    return _BUNDLED / name
 
 
 def bundled_names() -> list[str]:
