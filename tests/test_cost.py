@@ -32,6 +32,7 @@ def test_a_percentage_spaces_the_logs():
 
 
 @pytest.mark.parametrize(("preset", "steps"), [("mlp", 1000), ("transformer", 200)])
+@pytest.mark.optimised
 def test_the_estimate_is_of_the_right_size(preset, steps):
     """A shared core can halve either timing. `make bench` compares them on an idle one."""
     config, loop = config_of(preset, f"train.steps={steps}", "train.stop=budget"), Loop()
