@@ -47,7 +47,9 @@ def predict(
 
     Nothing is trained, unless `probe` asks for the run's first steps or `pilot` for a cheaper run.
 
-    Example: predict("transformer", {"task.p": 59, "optimizer.weight_decay": 0.3})
+    >>> found = groklab.predict("transformer", {"task.p": 59, "optimizer.weight_decay": 0.3})
+    >>> found.interval[0] < found.t_gen < found.interval[1] < found.budget
+    True
     """
     if probe and pilot:
         raise InputError("probe and pilot are two tiers. Choose one.")
@@ -72,7 +74,12 @@ def plan(
     jobs: int | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Estimate the steps and time that `sweep` would take, as `sweep --dry-run` does."""
+    """Estimate the steps and time that `sweep` would take, as `sweep --dry-run` does.
+
+    >>> found = groklab.plan("transformer", "optimizer.weight_decay=0.3,1", "seed=0..2")
+    >>> found["to_train"], len(found["cells"]), found["seconds"] > 0
+    (6, 2, True)
+    """
     store = writable(store)
     return plan_sweep(configs_of(specs), store, shipped_theory(), worker_count(jobs), force)
 
@@ -81,6 +88,10 @@ def describe_task(*specs: Spec) -> dict[str, Any]:
     """A task's size, its seven complexity measures, and the structure of its split.
 
     Of a dataset, it gives how it was read: its rows, inputs and targets.
+
+    >>> found = groklab.describe_task("task.name=moddiv", "task.p=23")
+    >>> found["rows"], found["classes"]
+    (506, 23)
     """
     (config,) = configs_of(specs, single=True)
     if is_dataset(config.task):
@@ -105,7 +116,13 @@ def _cases(runs: Iterable[Run]) -> list[Case]:
 
 
 def fit_theory(theory: str | Theory, runs: Iterable[Run]) -> FittedTheory:
-    """Fit a theory to runs by censored likelihood, and cross-validate it."""
+    """Fit a theory to runs by censored likelihood, and cross-validate it.
+
+    >>> runs = groklab.sweep("quadratic", "task.p=59", "optimizer.weight_decay=3,5", "seed=0..1")
+    >>> fitted = groklab.fit_theory("constant", runs)
+    >>> groklab.predict("quadratic", "task.p=59", theory=fitted).t_gen
+    45
+    """
     theory, cases = find_theory(theory), _cases(runs)
     return FittedTheory(theory, leaderboard([theory], cases)[0], fitted_domain(theory, cases))
 
@@ -123,10 +140,18 @@ def leaderboard_entries(
 def compare_theories(
     runs: Iterable[Run] | None = None, theories: Iterable[str | Theory] | None = None
 ) -> pd.DataFrame:
-    """The leaderboard on `runs`, or without them, the one that ships with groklab."""
+    """The leaderboard on `runs`, or without them, the one that ships with groklab.
+
+    >>> groklab.compare_theories(theories=["constant", "clock"])["theory"].tolist()
+    ['clock', 'constant']
+    """
     return as_table(list(map(headline, leaderboard_entries(runs, theories))))
 
 
 def list_theories() -> pd.DataFrame:
-    """Each theory's name, tier, formula and source."""
+    """Each theory's name, tier, formula and source.
+
+    >>> groklab.list_theories().set_index("name")["formula"]["clock"]
+    't = A / (lr·decay)'
+    """
     return as_table([theory.summary() for theory in all_theories().values()])

@@ -52,6 +52,8 @@ def _parameters(settings: Settings, table: Table) -> int | None:
 
 @dataclass(frozen=True)
 class Inputs:
+    """What a theory's `terms` may read of a run. Its tier decides `probe` and `pilots`."""
+
     config: Mapping[str, Any]  # flat keys, without the budget, the stop rule or the log grid
     task: Description
     table: Table

@@ -38,7 +38,20 @@ def all_theories() -> dict[str, Theory]:
 
 
 def register_theory(theory: Theory) -> None:
-    """Make a theory available by name to fitting, comparison and studies."""
+    """Make a theory available by name to fitting, comparison and studies.
+
+    >>> from math import log10
+    >>> by_rows = groklab.Theory(
+    ...     name="by-rows",
+    ...     formula="t = A · rows^b",
+    ...     source="My notes",
+    ...     terms=lambda x: {"log_A": 1, "b": log10(x.training_rows)},
+    ...     constants={"log_A": 3, "b": 0},
+    ... )
+    >>> groklab.register_theory(by_rows)
+    >>> "by-rows" in groklab.list_theories()["name"].tolist()
+    True
+    """
     if theory.name.lower() in BUILT_IN:
         raise InputError(f"{theory.name} is a built-in theory. Choose another name.")
     THEORIES[theory.name.lower()] = theory

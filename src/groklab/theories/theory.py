@@ -56,6 +56,7 @@ class Theory:
             raise InputError('pilot needs tier="pilot", and a config theory as priced_by.')
 
     def summary(self) -> dict[str, str]:
+        """Its name, tier, formula and source."""
         return {key: getattr(self, key) for key in ("name", "tier", "formula", "source")}
 
 

@@ -24,6 +24,8 @@ from groklab.theories.theory import Terms, Theory
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
+    """What `predict` and `forecast` give. If `refused` holds a reason, there are no numbers."""
+
     theory: str
     t_gen: int | None = None
     interval: list[int] | None = None  # 80%: low and high
@@ -41,6 +43,7 @@ class Prediction:
     used: list[str] = field(default_factory=list)  # what that forecast read
 
     def to_dict(self) -> dict[str, Any]:
+        """The prediction as `--json` prints it."""
         return asdict(self)
 
 

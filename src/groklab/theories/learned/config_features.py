@@ -20,9 +20,17 @@ OTHER_MODEL = (
 )
 # Rounded from a Gaussian process's inverse length scales on the corpus. Any other feature has 1.
 EMPHASIS = {
-    "likeness": 6, "fraction": 3, "channels": 3, "counted": 3,
-    "mirror": 2.5, "group_likeness": 2.5, "init_scale": 2.5, "gap": 2,
-    "rows_per_unknown": 1.7, "rank_exponent": 1.5, "attention": 1.5,
+    "likeness": 6,
+    "fraction": 3,
+    "channels": 3,
+    "counted": 3,
+    "mirror": 2.5,
+    "group_likeness": 2.5,
+    "init_scale": 2.5,
+    "gap": 2,
+    "rows_per_unknown": 1.7,
+    "rank_exponent": 1.5,
+    "attention": 1.5,
     **dict.fromkeys(("size", "symmetry", "d_model", "gelu", "in_batches"), 0.7),
     **dict.fromkeys(("one_hot", "width", "torch_init", "slow_beta2"), 0.6),
     **dict.fromkeys(("distinct_share", "is_addition", "lr"), 0.5),
