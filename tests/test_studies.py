@@ -61,6 +61,7 @@ def test_committed_results_follow_from_the_traces(name):
 
 def test_replicate_trains_under_the_shipped_lock_and_continues_in_place(monkeypatch):
     Path("shipped").mkdir()
+    Path("shipped/gallery.toml").touch()
     original = write_study(HEAD + "task.p = 5\ntrain.steps = 9\n" + SLOPE, "shipped/tiny")
     lock = original.lock()
     monkeypatch.setattr(folder_module, "_BUNDLED", Path("shipped"))
