@@ -16,16 +16,20 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/gro
 FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 \
 	MALLOC_TOP_PAD_=268435456
 
-.PHONY: demo test quick docs tutorial bench wheel test-oldest test-newest
+.PHONY: demo test lint pytest quick docs tutorial bench wheel test-oldest test-newest
 
 demo: .venv/groklab.done
 	$(BIN)/groklab replicate weight-norm
 
-test: .venv/$(EXTRAS).done
+test: lint pytest
+
+lint: .venv/$(EXTRAS).done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/$(EXTRAS).done
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 quick: .venv/$(EXTRAS).done

@@ -184,6 +184,12 @@ def test_a_heading_labels_the_run_below_it(heading, expected):
     assert labels(read(text)) == expected
 
 
+def test_it_says_when_it_went_by_percent_signs(caplog):
+    Path("out.txt").write_text("step 1 acc 50% val_acc 1%\nstep 9 acc 100% val_acc 97%\n")
+    assert cli("import", "out.txt", "--json").json[0]["t_gen"] == 9
+    assert "by their % signs" in caplog.text
+
+
 def test_a_line_after_a_run_does_not_label_the_next():
     text = f"{printed(PLAIN)}seed 7 done\n{printed(PLAIN, OTHER)}seed 8 done\n"
     assert labels(read(text)) == [{"seed": 0}, {"seed": 1}]

@@ -51,7 +51,10 @@ def _finished(runs: Run | Iterable[Run]) -> list[Run]:
 
 def _require_one_time_unit(runs: Iterable[Run]) -> None:
     if len({run.time_unit for run in runs}) > 1:
-        raise InputError("Some runs count epochs. Import them with --steps-per-epoch.")
+        raise InputError(
+            "Some runs count epochs. Import them with --steps-per-epoch, or leave them out with "
+            "the filter time_unit=step."
+        )
 
 
 def _as_formula(text: str, runs: Sequence[Run]) -> str:

@@ -18,6 +18,7 @@ def read_percent_signs(curves: pd.DataFrame, frame: pd.DataFrame, names: dict[st
     signed = {key: as_text(c).str.endswith("%").to_numpy(bool) for key, c in cells.items()}
     if signed and not any((curves[key][~signs] > 1).any() for key, signs in signed.items()):
         curves[list(signed)] /= np.where([*signed.values()], 100, 1).T
+        curves.attrs["signed"] = any(signs.any() for signs in signed.values())
     curves.attrs["marked"] = any("%" in names[key] and not signed[key].any() for key in signed)
 
 
@@ -73,4 +74,6 @@ def as_fractions(runs: Sequence[pd.DataFrame], given: str | None, notes: list[st
     in_percent = (given or _unit(runs, points, notes)) == "percent"
     for run in runs if in_percent else ():
         run[judged(run)] /= 100
-    notes.append(f"Read the accuracies as {'percentages' if in_percent else 'fractions'}.")
+    is_signed = any(run.attrs.get("signed") for run in runs)
+    unsigned = "percentages" if in_percent else "fractions"
+    notes.append(f"Read the accuracies {'by their % signs' if is_signed else f'as {unsigned}'}.")
