@@ -9,7 +9,7 @@ QUICK ?= config tasks store training contract sweeps inside measures logs statis
 BIN := .venv/bin
 # Python then compiles only the modules that are used, which halves the time to install.
 INSTALL := $(BIN)/python -m pip install --no-compile --disable-pip-version-check -c constraints.txt
-unexport PYTHONDONTWRITEBYTECODE
+unexport PYTHONDONTWRITEBYTECODE MAKEFLAGS
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/groklab/native/*)
 
 # Under glibc's default trimming, PyTorch runs up to twice as slowly.

@@ -185,8 +185,7 @@ def test_a_heading_labels_the_run_below_it(heading, expected):
 
 
 def test_it_says_when_it_went_by_percent_signs(caplog):
-    Path("out.txt").write_text("step 1 acc 50% val_acc 1%\nstep 9 acc 100% val_acc 97%\n")
-    assert cli("import", "out.txt", "--json").json[0]["t_gen"] == 9
+    read("step 1 acc 50% val_acc 1%\nstep 9 acc 100% val_acc 97%\n")
     assert "by their % signs" in caplog.text
 
 

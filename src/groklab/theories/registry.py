@@ -52,7 +52,7 @@ def register_theory(theory: Theory) -> None:
     >>> "by-rows" in groklab.list_theories()["name"].tolist()
     True
     """
-    if theory.name.lower() in BUILT_IN:
+    if theory.name.lower() in BUILT_IN | ON_REQUEST:
         raise InputError(f"{theory.name} is a built-in theory. Choose another name.")
     THEORIES[theory.name.lower()] = theory
 
