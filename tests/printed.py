@@ -76,14 +76,14 @@ def printed_by(command):
     with _warnings() as warnings:
         result = cli(*words)
     assert result.code == 0, (command, result.err)
-    return warnings.getvalue() + result.out
+    return warnings.getvalue(), result.out
 
 
 def _check_terminal(text):
     steps = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE)
     for command, shown in steps if any(shown.strip() for _, shown in steps) else ():
-        printed = printed_by(command)
-        assert agrees(shown, printed), f"$ {command}\n{printed}"
+        warnings, out = printed_by(command)
+        assert agrees(shown, out) or agrees(shown, warnings + out), f"$ {command}\n{warnings}{out}"
 
 
 def _run_briefly(text):

@@ -61,10 +61,14 @@ def test_what_counts_as_the_same_output(printed, expected):
     assert agrees("3f9a: holds at 1,000 ± 5 in 0.1 s ...", printed) == expected
 
 
+def as_case(page):
+    trains_for_long = page.stem in ("README", "prediction")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * trains_for_long)
+
+
 @pytest.mark.slow
-@pytest.mark.optimised
 @pytest.mark.usefixtures("checkout")
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if examples_of(page)])
 def test_a_page_prints_what_it_shows(page, caplog, request):
     if page.stem != "figures":
         request.getfixturevalue("unrendered")
@@ -73,7 +77,6 @@ def test_a_page_prints_what_it_shows(page, caplog, request):
     assert "crashed" not in caplog.text
 
 
-@pytest.mark.optimised
 @pytest.mark.usefixtures("checkout", "unrendered")
 @pytest.mark.parametrize(
     "name",

@@ -12,6 +12,7 @@ from typer import Context
 from typer.main import get_command
 
 import groklab
+from groklab.api import public
 from groklab.cli.commands import app
 from groklab.config import schema
 from groklab.config.keys import KEYS
@@ -156,7 +157,7 @@ def summary_of(text: str) -> str:
 
 def signature_of(name: str, function: Callable[..., Any]) -> str:
     """Its parameters and their defaults. A line for each, if they do not fit on one."""
-    signature, words = inspect.signature(function), []
+    signature, words = inspect.signature(function), list[str]()
     for each in signature.parameters.values():
         if each.kind is each.KEYWORD_ONLY and not any(word[0] == "*" for word in words):
             words.append("*")
@@ -196,7 +197,7 @@ def class_section(name: str, kind: Any) -> Iterator[str]:
 
 def api_page() -> Iterator[str]:
     yield API
-    values = {name: getattr(groklab, name) for name in sorted(groklab.__all__, key=str.swapcase)}
+    values = {name: getattr(groklab, name) for name in sorted(public.__all__, key=str.swapcase)}
     links = {name: f"[`{name}`](#{'class-' * name[0].isupper()}{name.lower()})" for name in values}
     yield table(
         ["Name", "Is"], ([links[n], summary_of(docstring_of(v))] for n, v in values.items())

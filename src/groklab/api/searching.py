@@ -72,10 +72,10 @@ def find(
     It stops once the 95% interval is within ±`tolerance`, by default a 24th of the range.
     If another key has several values, it gives a list with a search for each.
 
-    >>> specs = "quadratic", "task.p=31", "train.steps=200"
-    >>> found = groklab.find(*specs, key="task.train_fraction", between=(0.3, 0.9))
+    >>> specs = "quadratic", "task.p=23", "model.width=128", "train.steps=150", "train.log_every=10"
+    >>> found = groklab.find(*specs, key="task.train_fraction", between=(0.2, 0.9))
     >>> round(found.value, 2), found.generalises
-    (0.34, 'above')
+    (0.43, 'above')
     """
     (base, given), key = axes_of(specs), known_key(key)
     span, swept = _range(key, between), swept_keys(specs, key)

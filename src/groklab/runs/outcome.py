@@ -10,7 +10,7 @@ import numpy as np
 from groklab.runs.trace import Trace, finite_or_none, logged
 
 Status = Literal["generalised", "memorised", "underfit", "diverged", "crashed"]
-CENSORED = ("memorised", "underfit")  # out of budget, so t_gen may lie beyond it
+CENSORED: tuple[Status, ...] = ("memorised", "underfit")  # t_gen may lie beyond the budget
 
 DIVERGED_NORM = 1e9
 COLLAPSE_DROP = 0.2  # test accuracy often wavers around the threshold; a collapse falls well below
