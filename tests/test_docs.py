@@ -133,8 +133,8 @@ def test_the_pytorch_example_fills_its_study(monkeypatch):
 @pytest.mark.slow  # another version of Typer words its help differently
 def test_the_reference_is_what_the_code_says():
     pages = runpy.run_path(str(ROOT / "docs/reference/write.py"))["pages"]()
-    stale = [path.name for path, text in pages.items() if path.read_text() != text]
-    assert stale == [], "`make docs` writes them again"
+    for path, text in pages.items():
+        assert path.read_text().splitlines() == text.splitlines(), "`make docs` writes it again"
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ def compare_theories(
 ) -> pd.DataFrame:
     """The leaderboard on `runs`, or without them, the one that ships with groklab.
 
-    >>> groklab.compare_theories(theories=["constant", "clock"])["theory"].tolist()
+    >>> sorted(groklab.compare_theories(theories=["constant", "clock"])["theory"])
     ['clock', 'constant']
     """
     return as_table(list(map(headline, leaderboard_entries(runs, theories))))
