@@ -4,27 +4,32 @@ PYTHON ?= python3
 EXTRAS ?= dev
 TESTED_EXTRAS ?= timestamp tensorboard cluster mnist
 # The test files of `make quick`.
-QUICK ?= config
+QUICK ?= config tasks store training contract sweeps inside measures logs statistics studies \
+	own_work theories forecast
 BIN := .venv/bin
 # Python then compiles only the modules that are used, which halves the time to install.
 INSTALL := $(BIN)/python -m pip install --no-compile --disable-pip-version-check -c constraints.txt
-unexport PYTHONDONTWRITEBYTECODE
+unexport PYTHONDONTWRITEBYTECODE MAKEFLAGS
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/groklab/native/*)
 
 # Under glibc's default trimming, PyTorch runs up to twice as slowly.
 FAIR_MALLOC := MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 \
 	MALLOC_TOP_PAD_=268435456
 
-.PHONY: demo test quick docs tutorial bench wheel test-oldest test-newest
+.PHONY: demo test lint pytest quick docs tutorial bench wheel test-oldest test-newest
 
 demo: .venv/groklab.done
 	$(BIN)/groklab replicate weight-norm
 
-test: .venv/$(EXTRAS).done
+test: lint pytest
+
+lint: .venv/$(EXTRAS).done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/$(EXTRAS).done
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 quick: .venv/$(EXTRAS).done
