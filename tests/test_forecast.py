@@ -64,6 +64,15 @@ def test_a_run_and_its_log_with_its_config_agree(run):
     assert partial.used[-1] == "rates"
 
 
+def test_the_rates_that_a_log_states_are_used_unless_it_counts_epochs():
+    rows = "".join(f"step {n}00 | train acc 1.0 | val acc 0.0{n}\n" for n in range(9))
+    Path("steps.log").write_text(f"Config: lr=0.003, wd=1.0\n{rows}")
+    Path("epochs.log").write_text(Path("steps.log").read_text().replace("step", "epoch"))
+    assert "rates" in groklab.forecast("steps.log").used
+    assert "--steps-per-epoch" in groklab.forecast("epochs.log").warnings[-1]
+    assert "rates" in groklab.forecast("epochs.log", steps_per_epoch=2).used
+
+
 def test_the_log_grid_hardly_matters(run):
     steps = np.arange(0, 1501, 100)
     coarse = {key: np.interp(steps, run.trace.step, column) for key, column in run.trace.items()}
@@ -114,6 +123,7 @@ def test_what_cannot_be_forecast_is_said(run):
     both = pd.concat([run.trace.assign(seed=seed) for seed in (0, 1)])
     for source, arguments, message in [
         (both, {}, "holds 2 runs"),
+        (run, {"steps_per_epoch": 2}, "stored already"),
         (run, {"at": 0}, "from 1"),
         (run, {"at": "500"}, "from 1"),
         (run.trace, {"val_acc": "x"}, "Unknown argument"),

@@ -148,7 +148,7 @@ def test_each_departure_from_the_fit_is_warned_of(setting, named):
 def test_the_default_says_when_a_config_lies_outside_the_corpus():
     for preset in ("mlp", "transformer", "embedding-mlp", "nanda"):
         assert not groklab.predict(preset).warnings
-    strange = "model.layers=6", "model.init_scale=30", "model.d_model=16", "optimizer.lr=0.2"
+    strange = "model.layers=6", "model.init_scale=30", "task.train_fraction=0.02", "task.p=211"
     warnings = groklab.predict("transformer", *strange).warnings
     assert "outside the corpus" in warnings[0]
     assert any("model.layers is 6" in warning for warning in warnings)
@@ -163,6 +163,7 @@ def test_the_step_diverges_and_the_chance_falls_at_the_critical_fraction(preset)
     )
     assert below.probability < 0.4 < 0.8 < far.probability
     assert near.t_gen > 2 * far.t_gen
+    assert groklab.predict(preset, "task.train_fraction=0.05").t_gen > far.t_gen
     assert groklab.predict(preset, "task.p=97").critical_fraction < critical
 
 

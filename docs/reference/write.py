@@ -43,7 +43,7 @@ Set a key as `key=value` on the command line, in a dict, or in a TOML file.
 THEORIES = """\
 # Theories
 
-`predict --theory NAME` takes these. [Prediction](../prediction.md) defines their symbols, and
+`predict --theory NAME` takes these. [The laws](../theories.md) defines their symbols, and
 [Sources](../sources.md) the papers."""
 
 API = """\

@@ -20,6 +20,8 @@ from groklab.theories.answering.predicting import Prediction
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from groklab.logs.reading import LoggedRun
+
 
 def forecast(
     curve: Run | DataFrame | str | Path, *specs: Spec, at: int | None = None, **columns: Any
@@ -36,6 +38,8 @@ def forecast(
     (1500, True, ['test_acc', 'steps'])
     """
     if isinstance(curve, Run):
+        for name in (name for name, value in columns.items() if value is not None):
+            raise InputError(f"{name} says how to read a log, and this run is stored already.")
         run, settings = curve, _with_specs(curve, specs)
     else:
         run = _only_run(curve, specs, columns)
@@ -56,9 +60,17 @@ def _with_specs(run: Run, specs: tuple[Spec, ...]) -> Settings:
     return known if preset is None else ImportedConfig.of(known, preset).settings
 
 
+class _WithStated(Attachment):
+    """Also keeps the settings that only the log states."""
+
+    def configs(self, found: list[LoggedRun], notes: list[str]) -> list[ImportedConfig]:
+        pairs = zip(found, super().configs(found, notes), strict=True)
+        return [ImportedConfig(run.stated | config.settings) for run, config in pairs]
+
+
 def _only_run(source: DataFrame | str | Path, specs: tuple[Spec, ...], columns: Any) -> Run:
     flags = replace(flags_of(**columns), needs_train=False)
-    found = logged_runs(source, Attachment(specs), flags)
+    found = logged_runs(source, _WithStated(specs), flags)
     if len(found) > 1:
         raise InputError(
             f"This log holds {len(found)} runs, and a forecast is of one. `groklab import` stores "

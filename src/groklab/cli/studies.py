@@ -41,6 +41,8 @@ def init(
     path = Study.init(folder, source).path
     command = f"groklab study lock {shlex.quote(str(path))}"
     print(f"Edit {Folder(path).protocol_path}, then run `{command}`.")
+    if source:
+        print(f"It has the seeds and pilots of {source}. For a claim of your own, replace them.")
     for copy in plugin_copies(Folder(path)):
         print(f"{copy} is a copy of its plug-ins. Its last lines say how to use it instead.")
 

@@ -38,7 +38,7 @@ def _answer(prediction: Prediction) -> Iterator[str]:
     if chance is not None:
         yield f"Chance of generalising {within}: {chance_text(chance)}"
     if prediction.critical_fraction:
-        yield f"Critical training fraction: about {prediction.critical_fraction:.2f}"
+        yield f"Critical training fraction, for any budget: {prediction.critical_fraction:.2f}"
 
 
 def _grounds(prediction: Prediction) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""How hard a rule is, judged from its table alone. docs/prediction.md defines each measure."""
+"""How hard a rule is, judged from its table alone. docs/theories.md defines each measure."""
 
 import logging
 import math

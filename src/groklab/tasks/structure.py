@@ -1,6 +1,6 @@
 """What a table offers a learner, and how much of a test split follows from its training rows.
 
-docs/prediction.md defines each figure.
+docs/theories.md defines each figure.
 """
 
 import itertools

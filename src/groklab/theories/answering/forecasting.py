@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 
 from groklab.config.keys import Settings
 from groklab.errors import InputError, Refusal
@@ -20,6 +21,7 @@ from groklab.theories.learned.forecaster import Expected, Forecaster, expected_o
 NAME = "cycle4-forecast"
 MAX_ROWS = 50_000  # a larger table is far outside the corpus, and slow to measure
 DEFAULT_WAIT = 10  # times the steps so far, for a run that has no budget left
+EPOCHS = "The log counts epochs, so its config is not used. Read it with --steps-per-epoch."
 OTHER_MILESTONE = (
     f"A forecast is of a test accuracy of {GEN_THRESHOLD}, which is not this run's threshold."
 )
@@ -66,10 +68,11 @@ def forecast_of(trace: Trace, settings: Settings, at: int, in_steps: bool = True
     except Refusal as refusal:
         return Prediction(theory=NAME, refused=str(refusal), at=at)
     used = list(groups_of(curves, *known))
+    doubts = {OTHER_MILESTONE: own != usual, EPOCHS: not in_steps and "optimizer.lr" in settings}
     return replace(
         prediction_of(NAME, outlook, budget, earliest=at + 1),
         at=at,
         used=used,
-        warnings=[*outlook.warnings, *[OTHER_MILESTONE] * (own != usual), *departed],
+        warnings=[*outlook.warnings, *compress(doubts, doubts.values()), *departed],
         held_out=shipped_field()["forecast_scores"][_arm(used)],
     )

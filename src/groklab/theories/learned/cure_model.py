@@ -18,6 +18,7 @@ from groklab.theories.fitting.chance import sigmoid
 Columns = Mapping[str, Any]  # an array per name, with a value for each case
 
 MAX_DEVIATIONS = 10  # the kernel has faded long before, and the linear terms stop here
+MAX_WIDTH = 0.5  # or the early tail of a hopeless case would reach back to the first steps
 
 
 class Spread(NamedTuple):
@@ -105,7 +106,9 @@ class CureModel:
             sum(weight * parts[part][name] for name, weight in self.cure[part].items())
             for part in parts
         )
-        found = np.column_stack([location, np.exp(width), odds, novelty]).tolist()
+        found = np.column_stack(
+            [location, np.minimum(np.exp(width), MAX_WIDTH), odds, novelty]
+        ).tolist()
         return [Spread(at, wide, sigmoid(odds), far) for at, wide, odds, far in found]
 
     @cached_property

@@ -35,6 +35,8 @@ FOLDS = 5
 COMMON_FAMILY = 40  # runs
 HORIZON_CLOCKS = 100  # no run of the corpus had longer, so any later counts as never
 FRACTIONS = np.geomspace(0.05, 0.95, 40)
+LONGEST_BUDGET = 100_000
+LATE = f"No run of the corpus had over {LONGEST_BUDGET:,} steps, so anything later is a guess."
 FAR = (
     "This config lies outside the corpus: it is further from every fitted run than 99% of them "
     "are from the others. Take the answer as a guess, and check it with `groklab forecast`."
@@ -119,7 +121,7 @@ class FieldFit:
             chance=lambda steps: spread.chance(math.log10(max(steps, 1)), horizon),
             interval=[round(low - median, 4), round(high - median, 4)],
             critical_fraction=self._critical_fraction(terms, inputs.fraction),
-            warnings=[FAR] * self.is_far_from(terms),
+            warnings=[FAR] * self.is_far_from(terms) + [LATE] * (10**high > LONGEST_BUDGET),
         )
 
     def _critical_fraction(self, terms: Terms, fraction: float) -> float | None:
