@@ -5,7 +5,7 @@ EXTRAS ?= dev
 TESTED_EXTRAS ?= timestamp tensorboard cluster mnist
 # The test files of `make quick`.
 QUICK ?= config tasks store training contract sweeps inside measures logs statistics studies \
-	own_work theories forecast
+	theories forecast
 BIN := .venv/bin
 # Python then compiles only the modules that are used, which halves the time to install.
 INSTALL := $(BIN)/python -m pip install --no-compile --disable-pip-version-check -c constraints.txt
