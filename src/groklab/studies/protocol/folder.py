@@ -13,7 +13,7 @@ from groklab.studies.protocol.schema import Protocol, read_protocol
 
 PROTOCOL = "study.toml"
 LOCK_KINDS = ("protocol", "freeze", "draw")
-_SHIPPED = Path(__file__).parents[2] / "bundled" / "studies"  # a checkout has studies/ instead
+_SHIPPED = Path(__file__).parents[2] / "bundled-data" / "studies"  # a checkout has studies/
 _BUNDLED = _SHIPPED if _SHIPPED.is_dir() else Path(__file__).parents[4] / "studies"
 GALLERY_PATH = _BUNDLED / "gallery.toml"
 
