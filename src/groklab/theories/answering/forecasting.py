@@ -44,7 +44,7 @@ def _config(settings: Settings, fit: FieldFit) -> tuple[Expected | None, list[st
 
 
 def _arm(used: list[str]) -> str:
-    """The score that is quoted is of a log with no more than this one has."""
+    """Whose score is quoted. That of "curve" was measured with the weight norm too."""
     if "config" in used:
         return "config"
     return "curve" if {"train_acc", "test_loss", "train_loss"} <= set(used) else "accuracy"

@@ -106,8 +106,8 @@ class FieldFit:
     def spread(self, terms: Terms) -> Spread:
         return self._model.spread(terms)
 
-    def is_far_from(self, terms: Terms) -> bool:
-        return self.spread(terms).novelty > self._model.usual_novelty
+    def is_far(self, spread: Spread) -> bool:
+        return spread.novelty > self._model.usual_novelty
 
     def log_step(self, theory: Theory, terms: Terms) -> float:
         return self.spread(terms).location
@@ -121,7 +121,7 @@ class FieldFit:
             chance=lambda steps: spread.chance(math.log10(max(steps, 1)), horizon),
             interval=[round(low - median, 4), round(high - median, 4)],
             critical_fraction=self._critical_fraction(terms, inputs.fraction),
-            warnings=[FAR] * self.is_far_from(terms) + [LATE] * (10**high > LONGEST_BUDGET),
+            warnings=[FAR] * self.is_far(spread) + [LATE] * (10**high > LONGEST_BUDGET),
         )
 
     def _critical_fraction(self, terms: Terms, fraction: float) -> float | None:

@@ -93,9 +93,8 @@ def expected_of(fit: FieldFit, inputs: Inputs) -> Expected | None:
         terms = FIELD.terms(inputs)
     except Refusal:
         return None
-    return (
-        None if fit.is_far_from(terms) else Expected(fit.spread(terms), horizon_of(inputs), terms)
-    )
+    spread = fit.spread(terms)
+    return None if fit.is_far(spread) else Expected(spread, horizon_of(inputs), terms)
 
 
 def groups_of(

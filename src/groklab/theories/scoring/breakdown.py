@@ -7,7 +7,7 @@ from typing import Any
 from groklab.theories.fitting.cases import Case
 from groklab.theories.fitting.chance import calibration
 from groklab.theories.scoring.noise import Noise
-from groklab.theories.scoring.scores import MAIN_TOLERANCE, Answer, Answered, coverage
+from groklab.theories.scoring.scores import MAIN_TOLERANCE, Answer, Answered, coverage, hit_share
 
 ARMS = ("config", "curve", "accuracy", "config_and_wait")
 MARGINS = (1, 1.3, 1.8)  # times the critical fraction
@@ -35,12 +35,6 @@ PARTS: Mapping[str, Callable[[Case, Answer], str]] = {
 }
 
 
-def hit_share(answers: Iterable[Answer], tolerance: float = MAIN_TOLERANCE) -> float | None:
-    """Of those that generalised, with a refusal as a miss."""
-    hits = [hit for answer in answers if (hit := answer.hit(tolerance, "strict")) is not None]
-    return sum(hits) / len(hits) if hits else None
-
-
 def budget_calibration(answers: Iterable[Answer]) -> dict[str, Any] | None:
     """Of the chance within each run's whole budget. No answer counts as a chance of a half."""
     return calibration(
@@ -54,7 +48,9 @@ def _row(tested: Sequence[Answered], rivals: Mapping[str, list[Answer]], noise: 
     return {
         "n": len(answers),
         "n_generalised": len(attention),
-        "shares": {name: hit_share(theirs) for name, theirs in rivals.items()},
+        "shares": {
+            name: hit_share(theirs, MAIN_TOLERANCE, "strict") for name, theirs in rivals.items()
+        },
         "ceiling": noise.ceiling(MAIN_TOLERANCE, attention) if attention else None,
         "interval_coverage": coverage(answers),
         "calibration": budget_calibration(answers),
@@ -85,7 +81,7 @@ def forecast_scores(answers: Sequence[Answer], tolerance: float = MAIN_TOLERANCE
             "n": sum(answer.t_gen is not None for answer in own),
             "runs": sum(bool(answer.cuts) for answer in answers if answer.t_gen is not None),
             "tolerance": tolerance,
-            "share": hit_share(own, tolerance),
+            "share": hit_share(own, tolerance, "strict"),
             "interval_coverage": coverage(own),
             "calibration": budget_calibration(own) if any(a.chances for a in own) else None,
         }

@@ -103,9 +103,13 @@ def coverage(answers: Iterable[Answer]) -> float | None:
     return sum(inside) / len(inside) if inside else None
 
 
-def share(answers: Sequence[Answered], tolerance: float, form: str) -> float | None:
-    hits = [hit for _, a in answers if (hit := a.hit(tolerance, form)) is not None]
+def hit_share(answers: Iterable[Answer], tolerance: float, form: str) -> float | None:
+    hits = [hit for a in answers if (hit := a.hit(tolerance, form)) is not None]
     return sum(hits) / len(hits) if hits else None
+
+
+def share(answers: Sequence[Answered], tolerance: float, form: str) -> float | None:
+    return hit_share((a for _, a in answers), tolerance, form)
 
 
 def _bootstrap(
