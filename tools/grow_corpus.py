@@ -3,13 +3,17 @@
 Each round fits the predictor, draws configs at the field's settings, and trains those that would
 most reduce its variance over all of them, for their cost. A run's budget depends on its settings
 alone, never on its curve, so the choice biases no fit.
+
+It uses one core. Start a copy for each core, so that none waits for another's longest run.
 """
 
+import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import RandomState
@@ -22,18 +26,19 @@ from groklab.engine.schedule import last_step
 from groklab.runs.store import Store
 from groklab.studies.held_out.field_settings import (
     PRIMES,
-    USUAL_TASKS,
+    Rates,
     budgeted_rates,
+    common_rates,
+    common_shape,
     either,
-    random_fraction,
-    random_model,
-    without_task,
+    random_shape,
+    usual_task,
 )
 from groklab.studies.protocol.folder import Folder
 from groklab.sweeps.cost import start_seconds, training_seconds
-from groklab.sweeps.pools import Hardware, usable_cores
+from groklab.sweeps.pools import Hardware
 from groklab.tasks.families import FAMILIES
-from groklab.tasks.generator import new_families, pick
+from groklab.tasks.generator import new_families
 from groklab.tasks.measures import Floats
 from groklab.tasks.relabelling import KnownFamilies
 from groklab.theories.fitting.cases import Case, cases_of
@@ -45,24 +50,12 @@ from groklab.theories.learned.field import FIELD, FieldFit
 
 STORE = "studies/field-corpus/runs"
 EARLIER = ("clock-1", "clock-2", "clock-corpus", "clock-3")
-CANDIDATES, ROUND_MINUTES = 700, 12
-GENERATED_SHARE, NEW_FAMILIES = 0.12, 12
+ROUND_MINUTES, LAST_MINUTES, NEW_FAMILIES = 25, 8, 24
 # Seconds that a run's whole budget may take, each with its weight.
-ALLOWANCES = {30: 5, 80: 4, 200: 2}
+ALLOWANCES = {60: 3, 200: 4, 600: 3}
 MIN_STEPS, MAX_STEPS = 2500, 100_000
 NOISE = 0.05  # a run's variance, as a share of the kernel's
 COST_POWER = 0.6  # below 1, or no dear run would ever be chosen
-# Most published runs are of these, as they are, at one of the larger sizes.
-USUAL_MODELS: list[tuple[str, Settings, float]] = [
-    ("transformer", {}, 5),
-    ("transformer", {"model.norm": "pre"}, 2),
-    ("transformer", {"model.norm": "pre", "model.init": "torch"}, 2),
-    ("embedding-mlp", {}, 4),
-    ("power", {}, 2),
-    ("power", {"model.norm": "pre", "model.activation": "gelu", "model.bias": True}, 2),
-    ("mlp", {}, 1),
-]
-USUAL_SIZES = (43, 53, 59, 67, 79, 97, 97, 97, 113, 113)
 
 
 def earlier_cases() -> Iterator[Case]:
@@ -71,30 +64,40 @@ def earlier_cases() -> Iterator[Case]:
         yield from cases_of(run for run in folder.store.runs() if run.id not in pilots)
 
 
-def _shapes(random: RandomState) -> Iterator[Settings]:
+def _common(random: RandomState) -> Iterator[Settings]:
+    return (common_shape(random) for _ in count())
+
+
+def _varied(random: RandomState) -> Iterator[Settings]:
+    return (random_shape(random, usual_task(random), PRIMES) for _ in count())
+
+
+def _generated(random: RandomState) -> Iterator[Settings]:
     known = KnownFamilies(TaskConfig(name=name) for name in FAMILIES)
-    families = cycle(islice(new_families(random, known), NEW_FAMILIES))
-    while True:
-        task, sizes, model = (
-            {"task.name": either(random, USUAL_TASKS)},
-            PRIMES,
-            random_model(random),
-        )
-        if random.rand() < GENERATED_SHARE:
-            _, rule, sizes = next(families)
-            task = {"task.rule": rule}
-        elif random.rand() < 0.65:
-            preset, own, _ = pick(random, USUAL_MODELS, [weight for *_, weight in USUAL_MODELS])
-            sizes, model = USUAL_SIZES, without_task(preset) | own
-        p = pick(random, sizes)
-        yield task | {"task.p": p, "task.train_fraction": random_fraction(random, p)} | model
+    for _, rule, sizes in cycle(islice(new_families(random, known), NEW_FAMILIES)):
+        yield random_shape(random, {"task.rule": rule}, sizes)
 
 
-def candidates(random: RandomState) -> Iterator[Config]:
-    for shape in (shape | {"train.log_every": "8%"} for shape in _shapes(random)):
-        per_step = training_seconds(configs_of([shape])[0], MAX_STEPS) / MAX_STEPS
-        if (steps := int(min(either(random, ALLOWANCES) / per_step, MAX_STEPS))) >= MIN_STEPS:
-            yield configs_of([shape | budgeted_rates(random, steps)])[0]
+class Part(NamedTuple):
+    """Each has its own share of a round, or the strangest configs would take it all."""
+
+    shapes: Callable[[RandomState], Iterator[Settings]]
+    rates: Rates
+    offered: int
+    share: float
+
+    def candidates(self, random: RandomState) -> Iterator[Config]:
+        for shape in self.shapes(random):
+            per_step = training_seconds(configs_of([shape])[0], MAX_STEPS) / MAX_STEPS
+            if (steps := int(min(either(random, ALLOWANCES) / per_step, MAX_STEPS))) >= MIN_STEPS:
+                yield configs_of([shape | self.rates(random, steps)])[0]
+
+
+PARTS = (
+    Part(_common, common_rates, offered=500, share=0.68),
+    Part(_varied, budgeted_rates, offered=250, share=0.16),
+    Part(_generated, budgeted_rates, offered=200, share=0.16),
+)
 
 
 def most_telling(
@@ -111,7 +114,9 @@ def most_telling(
     )
     gains = worth / costs**COST_POWER
     while gains.any():
-        best = int(np.argmax(gains * np.square(left).sum(axis=0) / (left.diagonal() + NOISE)))
+        # What a row tells of itself is left out, or the rarest kinds would be chosen most.
+        told = np.square(left).sum(axis=0) - np.square(left.diagonal())
+        best = int(np.argmax(gains * told / (left.diagonal() + NOISE)))
         left -= np.outer(left[best], left[best]) / (left[best, best] + NOISE)
         gains[best] = 0
         yield best
@@ -128,25 +133,31 @@ def _worth(config: Config, spread: Spread) -> float:
     return 0.05 + spread._replace(ever=1).chance(np.log10(config.train.steps)) * spread.ever**0.5
 
 
-def next_round(cases: Sequence[Case], seconds: float) -> Iterator[Config]:
-    readings = usable(read_cases(FIELD, cases))
-    model = CureModel(**FieldFit.fitted(FIELD, readings).model)
-    offered = list(islice(candidates(random_state(Stream.SETTINGS, len(cases))), CANDIDATES))
+def _chosen(
+    offered: Sequence[Config], model: CureModel, known: Floats, seconds: float
+) -> Iterator[Config]:
     terms = [FIELD.terms(inputs_of(config.settings)) for config in offered]
-    spreads = list(map(model.spread, terms))
+    spreads, rows = list(map(model.spread, terms)), np.vstack(list(map(model.rows_of, terms)))
     costs, worth = (np.array(list(map(f, offered, spreads))) for f in (_cost, _worth))
-    known, rows = (
-        np.vstack(list(map(model.rows_of, t))) for t in ([r.terms for r in readings], terms)
-    )
     for place in most_telling(known, rows, costs, worth, model.reach):
         yield offered[place]
         if (seconds := seconds - costs[place]) < 0:
             return
 
 
+def next_round(cases: Sequence[Case], seconds: float) -> Iterator[Config]:
+    readings = usable(read_cases(FIELD, cases))
+    model = CureModel(**FieldFit.fitted(FIELD, readings).model)
+    known = np.vstack([model.rows_of(reading.terms) for reading in readings])
+    random = random_state(Stream.SETTINGS, len(cases), os.getpid())
+    for part in PARTS:
+        offered = list(islice(part.candidates(random), part.offered))
+        yield from _chosen(offered, model, known, part.share * seconds)
+
+
 if __name__ == "__main__":
     deadline, earlier = time.monotonic() + 60 * float(sys.argv[1]), list(earlier_cases())
-    while time.monotonic() < deadline:
+    while (left := deadline - time.monotonic()) > 60 * LAST_MINUTES:
         cases = [*earlier, *cases_of(Store(STORE).runs())]
-        chosen = list(next_round(cases, 60 * ROUND_MINUTES * usable_cores()))
-        run_configs(chosen, STORE, Hardware(), False, True)
+        chosen = list(next_round(cases, min(60 * ROUND_MINUTES, left)))
+        run_configs(chosen, STORE, Hardware(jobs=1), False, True)

@@ -4,6 +4,7 @@ Locks name this sampler by its output for a fixed seed, so that output must neve
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.random import RandomState
@@ -35,7 +36,23 @@ MODELS: list[tuple[str, Settings, float]] = [
     ("mlp", {}, 14),
     ("quadratic", {}, 4),
 ]
+# Most published runs are of these models, as they are, at one of the larger sizes.
+COMMON_MODELS: list[tuple[str, Settings, float]] = [
+    ("transformer", {}, 10),
+    ("transformer", {"model.norm": "pre"}, 4),
+    ("transformer", {"model.norm": "pre", "model.init": "torch"}, 3),
+    ("transformer", {"model.norm": "post", "model.init": "torch"}, 1),
+    ("embedding-mlp", {}, 6),
+    ("embedding-mlp", {"model.activation": "relu", "model.init": "torch"}, 2),
+    ("power", {}, 4),
+    ("power", {"model.norm": "pre", "model.activation": "gelu", "model.bias": True}, 4),
+    ("mlp", {}, 1),
+]
+COMMON_SIZES = (37, 43, 53, 59, 59, 67, 79, 97, 97, 97, 113, 113)
+WATCH = {"train.log_every": "8%"}
 SLOWEST_RATE = 4e-4  # the lr·decay that sets the budget of a run with less
+
+Rates = Callable[[RandomState, int], Settings]  # with a budget of at most so many steps
 
 
 def either(random: RandomState, weights: dict[Any, float]) -> Any:
@@ -70,6 +87,27 @@ def random_model(random: RandomState) -> Settings:
     return settings | {"model.dropout": either(random, {0: 93, 0.1: 5, 0.2: 2})}
 
 
+def usual_task(random: RandomState) -> Settings:
+    return {"task.name": either(random, USUAL_TASKS)}
+
+
+def random_shape(random: RandomState, family: Settings, sizes: Sequence[int]) -> Settings:
+    """All that decides a run's compiled program."""
+    p = pick(random, sizes)
+    task = family | {"task.p": p, "task.train_fraction": random_fraction(random, p)}
+    return task | random_model(random) | WATCH
+
+
+def common_shape(random: RandomState) -> Settings:
+    """Where the field's runs crowd: a stock model, with little more data than it needs."""
+    preset, own, _ = pick(random, COMMON_MODELS, [weight for *_, weight in COMMON_MODELS])
+    p = pick(random, COMMON_SIZES)
+    fraction = between(random, 0.2 * (113 / p) ** 0.45, 0.55 * (113 / p) ** 0.3)
+    task = usual_task(random) | {"task.p": p, "task.train_fraction": fraction}
+    batches = {"train.batch_size": 512} if random.rand() < 0.12 else {}
+    return task | without_task(preset) | own | batches | WATCH
+
+
 def random_rates(random: RandomState) -> Settings:
     is_usual = random.rand(2) < 0.35
     decay = 0 if random.rand() < 0.03 else between(random, 0.03, 5)
@@ -82,11 +120,30 @@ def random_rates(random: RandomState) -> Settings:
     }
 
 
+def _rate(rates: Settings) -> float:
+    return float(rates["optimizer.lr"] * rates["optimizer.weight_decay"])
+
+
+def _with_budget(random: RandomState, rates: Settings, max_steps: int) -> Settings:
+    """Of 30 to 100 clocks."""
+    steps = min(max_steps, pick(random, (30, 50, 100)) / max(_rate(rates), SLOWEST_RATE))
+    return rates | {"train.steps": int(float(f"{steps:.2g}"))}
+
+
 def budgeted_rates(random: RandomState, max_steps: int) -> Settings:
-    """With a budget of 30 to 100 clocks. Rates that `max_steps` cuts to under 12 are made rare."""
+    """Rates that `max_steps` cuts to under 12 clocks are made rare."""
     while True:
-        rates = random_rates(random)
-        rate = rates["optimizer.lr"] * rates["optimizer.weight_decay"]
-        steps = min(max_steps, pick(random, (30, 50, 100)) / max(rate, SLOWEST_RATE))
-        if steps * rate >= 12 or random.rand() < 0.35:
-            return rates | {"train.steps": int(float(f"{steps:.2g}"))}
+        rates = _with_budget(random, random_rates(random), max_steps)
+        if rates["train.steps"] * _rate(rates) >= 12 or random.rand() < 0.35:
+            return rates
+
+
+def common_rates(random: RandomState, max_steps: int) -> Settings:
+    is_usual = random.rand(2) < (0.6, 0.5)
+    rates = {
+        "optimizer.lr": 0.001 if is_usual[0] else between(random, 3e-4, 5e-3),
+        "optimizer.weight_decay": 1 if is_usual[1] else between(random, 0.05, 3),
+        "optimizer.beta2": pick(random, (0.98, 0.999)),
+        "seed": int(random.randint(1_000_000)),
+    }
+    return _with_budget(random, rates, max_steps)
