@@ -62,9 +62,13 @@ def test_a_stored_model_gives_the_true_distribution_of_new_cases(model):
     assert np.abs(ever - true_ever).mean() < 0.08
 
 
-def test_a_case_far_from_all_others_is_novel(model):
-    near, far = model.spreads({"a": np.array([0.3, 3.0]), "b": 0.5})
-    assert near.novelty < model.usual_novelty < far.novelty
+def test_a_case_far_from_all_others_is_novel_and_its_interval_holds_the_truth(model):
+    a = np.array([0.3, -2.4, -3.0, -4.0])  # the fitted width falls towards these
+    near, *far = model.spreads({"a": a, "b": 1.0})
+    assert near.novelty < model.usual_novelty < far[0].novelty
+    assert near.width < far[0].width < far[1].width < far[2].width
+    for spread, centre in zip(far, truth(a[1:], 1.0)[0], strict=True):
+        assert spread.quantile(0.1, 99) < centre < spread.quantile(0.9, 99)
 
 
 def test_quantiles_invert_the_chance_up_to_the_horizon():

@@ -15,11 +15,13 @@ from groklab.studies.hypotheses.of_theories import Lead
 from groklab.studies.hypotheses.quantities import Quantities
 from groklab.studies.locks import chain
 from groklab.studies.protocol.folder import Folder
+from groklab.theories.answering.shipped import FIELD_PATH, shipped
 from groklab.theories.learned import field, forecaster, forecaster_fitting
 from groklab.theories.scoring import validation
 from groklab.theories.scoring.scores import Answer
 from tests.helpers import config_of, make_run, make_trace
 from tests.synthetic import fill, write_study
+from tools.ship_theories import shipped_from
 
 PROTOCOL = """
 title = "The field"
@@ -120,7 +122,13 @@ def test_from_lock_to_verdicts(small_and_quick):
     for rows in results["scores_by_part"].values():
         assert sum(row["n"] for row in rows.values()) == 28
     assert "By architecture" in Path("study/report/report.md").read_text()
+    assert results["scores"][0]["interval_coverage"] > 0.7  # at sizes that the corpus lacks
     assert study.verify().ok
+
+    shipment = shipped_from(Folder(study.path))
+    assert shipment.keys() >= shipped(FIELD_PATH).keys()
+    assert [entry["theory"] for entry in shipment["theories"]] == ["cycle4"]
+    assert shipment["forecast_scores"]["config"]["share"] == curves["statistic"]
 
 
 def test_the_lead_is_a_sign_test_over_families():

@@ -14,6 +14,7 @@ from groklab.report import progress
 from groklab.runs.checkpoint import Checkpoint
 from groklab.runs.store import writable
 from groklab.sweeps.progress import Progress
+from groklab.theories.scoring.views import view_within
 from tests.helpers import ROOT, cli, config_of, make_run
 
 COLUMNS = ["test_acc", "train_acc", "test_loss", "train_loss", "weight_norm"]
@@ -140,3 +141,17 @@ def test_a_long_run_shows_it_in_its_progress_line(run, seconds, shown):
     at = Checkpoint(trace["step"][-1], 40_000, seconds, trace, {}, {})
     line = progress._describe(Progress(1, 1, active=[(config_of(dict(run.settings)), at)]))
     assert (f"t_gen ≈ {groklab.forecast(run, at=at.step).t_gen:,} (" in line) == shown
+
+
+@pytest.mark.parametrize(
+    ("used", "view"),
+    [
+        ("test_acc train_acc test_loss train_loss weight_norm steps rates config", "config"),
+        ("test_acc train_acc test_loss train_loss steps rates config", "config_and_accuracy"),
+        ("test_acc train_acc test_loss train_loss weight_norm steps", "curve"),
+        ("test_acc train_acc steps rates", "accuracy"),
+        ("test_acc train_acc test_loss train_loss", None),
+    ],
+)
+def test_the_quoted_score_was_measured_with_no_more_than_the_forecast_had(used, view):
+    assert view_within(used.split()) == view

@@ -5,7 +5,6 @@ Usage: python -m tools.fit_field
 Each fit chooses its own kernel by an inner cross-validation, so the scores here are nested.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,7 +15,6 @@ from groklab.runs.markup import markdown_table
 from groklab.runs.store import Store
 from groklab.studies.held_out.cuts import cuts_of
 from groklab.studies.held_out.field_settings import USUAL_TASKS
-from groklab.theories.answering.shipped import FIELD_PATH
 from groklab.theories.fitting.cases import Case, cases_of, with_families_merged
 from groklab.theories.fitting.domain import fitted_domain
 from groklab.theories.fitting.likelihood import predictor_of
@@ -28,6 +26,7 @@ from groklab.theories.scoring.breakdown import breakdown, forecast_scores
 from groklab.theories.scoring.scores import Answered, answer, coverage, score
 from groklab.theories.scoring.validation import measured_noise
 from tools.grow_corpus import STORE, earlier_cases
+from tools.ship_theories import ship
 
 THEORIES = (FIELD.name, "cycle3-law", "clock", "constant")
 FOLDS = 4
@@ -74,14 +73,19 @@ def shipped_from(cases: Sequence[Case], validated: Sequence[Answered]) -> dict[s
     noise, readings = measured_noise(cases), read_cases(FIELD, cases)
     fit = FieldFit.fitted(FIELD, readings)
     forecasts = forecast_scores([a for _, a in validated])
+    entry = {
+        "theory": FIELD.name,
+        "tier": FIELD.tier,
+        "formula": FIELD.formula,
+        "fit": asdict(fit),
+        "interval": None,
+        "in_sample": score([answer(FIELD, fit, reading) for reading in readings], noise),
+        "held_out": {"study": None} | scores_of(validated, noise, FIELD.name),
+    }
     return {
-        "theory": {
-            **FIELD.summary(),
-            "fit": asdict(fit),
-            "interval": None,
-            "in_sample": score([answer(FIELD, fit, reading) for reading in readings], noise),
-            "held_out": {"study": None} | scores_of(validated, noise, FIELD.name),
-        },
+        "study": None,
+        "defaults": {FIELD.tier: FIELD.name},
+        "theories": [entry],
         "domain": fitted_domain(FIELD, cases),
         "forecaster": asdict(fit_forecaster(cases)),
         "forecast_scores": {name: {"study": None} | own for name, own in forecasts.items()},
@@ -93,5 +97,4 @@ if __name__ == "__main__":
     corpus = with_families_merged([*earlier_cases(), *field])
     answered = cross_validated(corpus, {case.run.id for case in field})
     print_scores(answered, measured_noise(corpus))
-    content = shipped_from(corpus, answered[FIELD.name])
-    FIELD_PATH.write_text(json.dumps(content, separators=(",", ":")) + "\n")
+    ship(shipped_from(corpus, answered[FIELD.name]))

@@ -11,16 +11,14 @@ from groklab.report.figures import literal, new_figure, tidy
 from groklab.report.scores import WITHIN, rivals_table, share_text
 from groklab.runs.tables import TextTable
 from groklab.studies.documents import Document
+from groklab.theories.scoring.views import VIEWS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FORECASTS = {
-    "config": "the curve and the config",
-    "curve": "the curve alone",
-    "accuracy": "the test accuracy alone",
-    "config_and_wait": "the config, given no generalisation yet",
-    "config_alone": "the config alone",
+_FORECASTS = {name: view.label for name, view in VIEWS.items()} | {
+    "config_and_wait": "config, given no generalisation yet",
+    "config_alone": "config alone",
 }
 
 
@@ -46,16 +44,17 @@ def calibration_figure(rows: Document) -> Figure:
     figure = new_figure(11, 4.2)
     chances, intervals = figure.subplots(1, 2)
     chances.plot([0, 1], [0, 1], color="0.6", linewidth=0.8)
-    intervals.axvspan(0.72, 0.88, color="0.9", linewidth=0)
+    intervals.axvline(0.8, color="0.2", linewidth=0.8, zorder=3)
     for number, (label, row) in enumerate(rows.items()):
         given, came, sizes = zip(
             *((b["predicted"], b["observed"], b["n"]) for b in row["calibration"]["bins"]),
             strict=True,
         )
-        chances.plot(given, came, color=f"C{number}", linewidth=0.8)
+        chances.plot(given, came, color=f"C{number}", linewidth=0.8, label=literal(label))
         chances.scatter(given, came, [3 * size for size in sizes], f"C{number}", alpha=0.7)
         name = f"{literal(label)} ({row['n_generalised']})"
         intervals.barh(name, row["interval_coverage"] or 0, color=f"C{number}", zorder=2)
+    chances.legend(frameon=False, fontsize="small")
     intervals.set(xlim=(0, 1))
     tidy(chances, "chance given", "share that generalised")
     tidy(intervals, "share inside the 80% interval", "")
@@ -85,7 +84,8 @@ def breakdown_blocks(results: Document) -> Iterator[Block]:
         yield Picture(
             partial(calibration_figure, rows),
             "Left: the chance of generalising within the budget, with a point's area for its runs. "
-            "Right: coverage, with the number of runs that generalised.",
+            "Right: coverage, with the number of runs that generalised. In both, the thin straight "
+            "line is perfect calibration.",
         )
     if scores := results.get("forecast_scores"):
         yield Heading("Forecasts from the start of a curve", 3)

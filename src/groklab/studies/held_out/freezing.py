@@ -12,7 +12,12 @@ from groklab.studies.evidence.gathering import gather_evidence
 from groklab.studies.evidence.ledger import trace_hash
 from groklab.studies.held_out.answers import committed_answers
 from groklab.studies.held_out.drawing import rehearse_draw
-from groklab.studies.held_out.targets import check_prediction_plan, fitting_configs, fitting_stores
+from groklab.studies.held_out.targets import (
+    check_prediction_plan,
+    fitting_configs,
+    fitting_stores,
+    frozen_theories,
+)
 from groklab.studies.locks.chain import issue_lock, protocol_lock, refuse_second_issue
 from groklab.studies.locks.overlap import (
     earlier_runs,
@@ -23,7 +28,7 @@ from groklab.studies.locks.overlap import (
 from groklab.studies.protocol.folder import Folder, earlier_studies
 from groklab.theories.fitting.cases import cases_of, with_families_merged
 from groklab.theories.fitting.domain import fitted_domain
-from groklab.theories.registry import THEORIES, code_hash_of, find_theory, witness_of
+from groklab.theories.registry import code_hash_of, find_theory, witness_of
 from groklab.theories.scoring.validation import leaderboard, measured_noise
 
 
@@ -67,8 +72,7 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
         find_theory(name)
     runs, pilots = _corpus(folder)
     cases = cases_of(runs)
-    rivals = {t.name: t for t in map(find_theory, protocol.prediction.rivals or THEORIES.values())}
-    entries = leaderboard((rivals | {theory.name: theory}).values(), cases, cases_of(pilots))
+    entries = leaderboard(frozen_theories(protocol.prediction).values(), cases, cases_of(pilots))
     for entry in entries:
         rival = find_theory(entry["theory"])
         entry |= committed_answers(rival, entry, configs)

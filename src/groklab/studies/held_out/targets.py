@@ -9,9 +9,11 @@ from groklab.studies.hypotheses.of_theories import CurveScore, OfTheory, TheoryS
 from groklab.studies.hypotheses.verdicts import covered_configs
 from groklab.studies.locks.overlap import refuse_overlap
 from groklab.studies.protocol.folder import Folder, earlier_studies
+from groklab.studies.protocol.schema import PredictionPlan
 from groklab.theories.learned.field import FIELD
-from groklab.theories.registry import find_theory
+from groklab.theories.registry import THEORIES, find_theory
 from groklab.theories.scoring.noise import PUBLISHED_NOISE
+from groklab.theories.theory import Theory
 
 FIELD_TRANSFORMER_SHARE = 0.3  # 0.56 are drawn, and the dear ones are then drawn again
 
@@ -28,6 +30,12 @@ def fitting_stores(folder: Folder) -> list[Path]:
     return [folder.path / path for path in (plan.stores if plan else ())]
 
 
+def frozen_theories(plan: PredictionPlan) -> dict[str, Theory]:
+    """The tested theory and its rivals, by name."""
+    named = *(plan.rivals or THEORIES.values()), plan.theory
+    return {theory.name: theory for theory in map(find_theory, named)}
+
+
 def check_prediction_plan(folder: Folder) -> None:
     """Refuses overlapping sets, and a target that seed noise puts out of any theory's reach."""
     protocol = folder.protocol
@@ -40,13 +48,13 @@ def check_prediction_plan(folder: Folder) -> None:
         )
     if protocol.prediction.curves and main is not FIELD:
         raise InputError(f"prediction.curves: the forecaster builds on {FIELD.name} alone.")
-    frozen = {main.name, *(find_theory(name).name for name in protocol.prediction.rivals)}
+    frozen = frozen_theories(protocol.prediction)
     for hypothesis in protocol.hypotheses:
         statistic, rule = hypothesis.statistic, hypothesis.rule
         for theory in map(
             find_theory, statistic.theories() if isinstance(statistic, OfTheory) else ()
         ):
-            if theory.name not in frozen and (protocol.prediction.rivals or theory is FIELD):
+            if theory.name not in frozen:
                 raise InputError(f"{hypothesis.name}: {theory.name} is not in prediction.rivals.")
         if isinstance(statistic, CurveScore) and not protocol.prediction.curves:
             raise InputError(f"{hypothesis.name}: a forecast needs prediction.curves = true.")

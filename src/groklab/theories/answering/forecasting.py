@@ -10,13 +10,14 @@ from groklab.errors import InputError, Refusal
 from groklab.runs.outcome import Milestone, milestones_of
 from groklab.runs.trace import Trace
 from groklab.theories.answering.predicting import Prediction, observed, prediction_of
-from groklab.theories.answering.shipped import shipped_field
+from groklab.theories.answering.shipped import FIELD_PATH, shipped
 from groklab.theories.fitting.cases import GEN_THRESHOLD
 from groklab.theories.fitting.domain import departures
 from groklab.theories.inputs import inputs_of, table_rows
 from groklab.theories.learned.curve_features import curves_until
 from groklab.theories.learned.field import FieldFit
-from groklab.theories.learned.forecaster import Expected, Forecaster, expected_of, groups_of
+from groklab.theories.learned.forecaster import Expected, Forecaster, expected_of, seen_of
+from groklab.theories.scoring.views import view_within
 
 NAME = "cycle4-forecast"
 MAX_ROWS = 50_000  # a larger table is far outside the corpus, and slow to measure
@@ -29,8 +30,8 @@ OTHER_MILESTONE = (
 
 @cache
 def _shipped() -> tuple[Forecaster, FieldFit]:
-    stored = shipped_field()
-    return Forecaster(**stored["forecaster"]), FieldFit(**stored["theory"]["fit"])
+    stored = shipped(FIELD_PATH)
+    return Forecaster(**stored["forecaster"]), FieldFit(**stored["theories"][0]["fit"])
 
 
 def _config(settings: Settings, fit: FieldFit) -> tuple[Expected | None, list[str]]:
@@ -39,15 +40,8 @@ def _config(settings: Settings, fit: FieldFit) -> tuple[Expected | None, list[st
         if table_rows(settings) <= MAX_ROWS and (
             found := expected_of(fit, inputs := inputs_of(settings))
         ):
-            return found, list(departures(inputs, shipped_field()["domain"]))
+            return found, list(departures(inputs, shipped(FIELD_PATH)["domain"]))
     return None, []
-
-
-def _arm(used: list[str]) -> str:
-    """Whose score is quoted. That of "curve" was measured with the weight norm too."""
-    if "config" in used:
-        return "config"
-    return "curve" if {"train_acc", "test_loss", "train_loss"} <= set(used) else "accuracy"
 
 
 def forecast_of(trace: Trace, settings: Settings, at: int, in_steps: bool = True) -> Prediction:
@@ -60,19 +54,18 @@ def forecast_of(trace: Trace, settings: Settings, at: int, in_steps: bool = True
         return replace(observed(NAME, t_gen, budget), at=at)
     (forecaster, fit), curves = _shipped(), curves_until(trace, at)
     expected, departed = _config(settings, fit) if in_steps else (None, [])
-    known = settings if in_steps else None, expected
     try:
         if t_usual is not None and t_usual <= at:
             raise Refusal(f"{OTHER_MILESTONE} It passed that at {t_usual:,}.")
-        outlook = forecaster.outlook(curves, *known)
+        seen = seen_of(curves, settings if in_steps else None, expected)
     except Refusal as refusal:
         return Prediction(theory=NAME, refused=str(refusal), at=at)
-    used = list(groups_of(curves, *known))
+    outlook, used = forecaster.outlook(seen), list(seen.groups)
     doubts = {OTHER_MILESTONE: own != usual, EPOCHS: not in_steps and "optimizer.lr" in settings}
     return replace(
         prediction_of(NAME, outlook, budget, earliest=at + 1),
         at=at,
         used=used,
         warnings=[*outlook.warnings, *compress(doubts, doubts.values()), *departed],
-        held_out=shipped_field()["forecast_scores"][_arm(used)],
+        held_out=shipped(FIELD_PATH)["forecast_scores"].get(view_within(used)),
     )

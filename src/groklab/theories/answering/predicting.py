@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from groklab.config.fields import MAX_STEPS
@@ -10,12 +11,11 @@ from groklab.config.schema import Config
 from groklab.engine.schedule import stop_after
 from groklab.errors import InputError, Refusal
 from groklab.tasks.build import is_dataset
-from groklab.theories.answering.shipped import shipped, shipped_field
+from groklab.theories.answering.shipped import NEWEST_FIRST, shipped
 from groklab.theories.fitting.domain import Domain, departures
 from groklab.theories.fitting.likelihood import restored
 from groklab.theories.fitting.reading import terms_of
 from groklab.theories.inputs import Inputs, inputs_of
-from groklab.theories.learned.field import FIELD
 from groklab.theories.predictor import Outlook, Predictor
 from groklab.theories.registry import find_theory
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, main_rung
@@ -170,15 +170,14 @@ def _round_up(steps: int) -> int:
 
 
 def shipped_theory(name: str | None = None, tier: str = "config") -> FittedTheory:
-    theory = find_theory(name or (FIELD if tier == "config" else shipped()["defaults"][tier]))
-    if theory is FIELD:
-        return _shipped_field()
-    for entry in shipped()["theories"]:
-        if entry["theory"] == theory.name:
-            return FittedTheory(theory, entry, shipped()["domain"])
-    raise InputError(f"{theory.name} has no constants yet. Pass groklab.fit_theory(...) instead.")
+    asked = find_theory(name).name if name else None
+    for path in NEWEST_FIRST:
+        if found := _theories_in(path).get(asked or shipped(path)["defaults"].get(tier)):
+            return found
+    raise InputError(f"{asked} has no constants yet. Pass groklab.fit_theory(...) instead.")
 
 
 @cache
-def _shipped_field() -> FittedTheory:
-    return FittedTheory(FIELD, shipped_field()["theory"], shipped_field()["domain"])
+def _theories_in(path: Path) -> dict[str, FittedTheory]:
+    entries, domain = shipped(path)["theories"], shipped(path)["domain"]
+    return {e["theory"]: FittedTheory(find_theory(e["theory"]), e, domain) for e in entries}

@@ -5,17 +5,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+Shipment = dict[str, Any]  # a study's name, its fitted theories, their domain and their defaults
+
 LAWS_PATH = Path(__file__).with_name("shipped.json")
 FIELD_PATH = Path(__file__).with_name("field.json")
+NEWEST_FIRST = (FIELD_PATH, LAWS_PATH)
 
 
 @cache
-def shipped() -> dict[str, Any]:
-    """The laws, as clock-3 froze them."""
-    return json.loads(LAWS_PATH.read_bytes())  # type: ignore[no-any-return]
-
-
-@cache
-def shipped_field() -> dict[str, Any]:
-    """The default predictor, and the forecaster."""
-    return json.loads(FIELD_PATH.read_bytes())  # type: ignore[no-any-return]
+def shipped(path: Path = LAWS_PATH) -> Shipment:
+    """By default the laws, as clock-3 froze them. FIELD_PATH also has the forecaster."""
+    return json.loads(path.read_bytes())  # type: ignore[no-any-return]

@@ -106,10 +106,10 @@ class CureModel:
             sum(weight * parts[part][name] for name, weight in self.cure[part].items())
             for part in parts
         )
-        found = np.column_stack(
-            [location, np.minimum(np.exp(width), MAX_WIDTH), odds, novelty]
-        ).tolist()
-        return [Spread(at, wide, sigmoid(odds), far) for at, wide, odds, far in found]
+        # No fitted case tells how wrong the model is beyond them all, so the width is set there.
+        least = MAX_WIDTH * (1 - self.usual_novelty / np.maximum(novelty, 1e-9))
+        found = np.column_stack([location, np.exp(width).clip(least, MAX_WIDTH), odds, novelty])
+        return [Spread(at, wide, sigmoid(odds), far) for at, wide, odds, far in found.tolist()]
 
     @cached_property
     def _landmarks(self) -> Floats:

@@ -6,7 +6,7 @@ random, so that they do without whichever a log lacks.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, takewhile
@@ -17,6 +17,7 @@ from groklab.errors import Refusal
 from groklab.runs.run import Run
 from groklab.runs.trace import Curve
 from groklab.theories.inputs import Inputs
+from groklab.theories.learned.config_features import LEAST_DECAY
 from groklab.theories.learned.cure_model import CureModel, Search, Spread
 from groklab.theories.learned.curve_features import Features, curve_features
 from groklab.theories.learned.field import FIELD, FieldFit, horizon_of
@@ -97,21 +98,38 @@ def expected_of(fit: FieldFit, inputs: Inputs) -> Expected | None:
     return None if fit.is_far(spread) else Expected(spread, horizon_of(inputs), terms)
 
 
-def groups_of(
-    curves: Mapping[str, Curve], settings: Settings | None, config: Expected | None
-) -> Groups:
-    """`settings` are None for a log that counts epochs, whose steps are not known."""
-    groups, at = curve_features(curves), math.log10(curves["test_acc"][0][-1])
-    if settings is None:
-        return groups
-    groups["steps"] = {"steps": at}
+class Seen(NamedTuple):
+    """All that the forecaster reads of a run."""
+
+    first: float  # the steps of its first and last test accuracy
+    at: float
+    groups: Groups
+
+    def only(self, names: Collection[str]) -> "Seen":
+        return self._replace(groups={n: group for n, group in self.groups.items() if n in names})
+
+
+def _rates(settings: Settings, at: float) -> Groups:
     lr, decay = settings.get("optimizer.lr"), settings.get("optimizer.weight_decay")
-    if lr and decay is not None and settings.get("optimizer.name", "adamw") == "adamw":
-        moved = at + math.log10(lr)
-        groups["rates"] = {"moved": moved, "clocks": moved + math.log10(max(decay, 0.01))}
+    if not lr or decay is None or settings.get("optimizer.name", "adamw") != "adamw":
+        return {}
+    moved = math.log10(at * lr)
+    return {"rates": {"moved": moved, "clocks": moved + math.log10(max(decay, LEAST_DECAY))}}
+
+
+def seen_of(
+    curves: Mapping[str, Curve], settings: Settings | None, config: Expected | None
+) -> Seen:
+    """`settings` are None for a log that counts epochs. Raises Refusal."""
+    if "test_acc" not in curves:
+        raise Refusal("A forecast needs test accuracies at two steps, the last a recent one.")
+    first, at = map(float, curves["test_acc"][0][[0, -1]])
+    groups = curve_features(curves)
+    if settings is not None:
+        groups |= {"steps": {"steps": math.log10(at)}, **_rates(settings, at)}
     if config:
-        groups["config"] = config.features(10**at)
-    return groups
+        groups["config"] = config.features(at)
+    return Seen(first, at, groups)
 
 
 def flattened(groups: Groups, blanks: Groups, kind: Kind) -> Features:
@@ -130,14 +148,8 @@ class Forecaster:
     def _models(self) -> dict[str, CureModel]:
         return {name: CureModel(**stored) for name, stored in self.models.items()}
 
-    def outlook(
-        self, curves: Mapping[str, Curve], settings: Settings | None, config: Expected | None
-    ) -> Outlook:
-        """Raises Refusal."""
-        if "test_acc" not in curves:
-            raise Refusal("A forecast needs test accuracies at two steps, the last a recent one.")
-        at = float(curves["test_acc"][0][-1])
-        groups = groups_of(curves, settings, config)
+    def outlook(self, seen: Seen) -> Outlook:
+        first, at, groups = seen
         model = self._models[kind := "config" if "config" in groups else "curve"]
         spread = model.spread(flattened(groups, self.blanks, KINDS[kind]))
         horizon = math.log10(max(HORIZON_STEPS / at, HORIZON_TIMES))
@@ -145,7 +157,7 @@ class Forecaster:
         doubts = {
             UNLIKE: spread.novelty > model.usual_novelty,
             EARLY: at < FIRST_CUT,
-            LATE_START: curves["test_acc"][0][0] > at / 2,
+            LATE_START: first > at / 2,
         }
         return Outlook(
             t_gen=at * median,

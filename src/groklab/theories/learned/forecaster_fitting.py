@@ -23,7 +23,7 @@ from groklab.theories.learned.forecaster import (
     cut_steps,
     expected_of,
     flattened,
-    groups_of,
+    seen_of,
 )
 
 LEAST_LEFT = -0.8  # in decades. Just how near a near jump is would otherwise dominate the fit
@@ -65,8 +65,8 @@ def _cuts(cases: Sequence[Case]) -> Iterator[_Cut]:
         ends = np.array([run.t_gen or run.steps, max(case.budget, run.steps)])
         for step in cut_steps(run, first=FIRST_CUT):
             if "test_acc" in (curves := curves_until(trace, step)):
-                groups = groups_of(curves, run.settings, configs[case])
-                left, given = np.log10(ends / curves["test_acc"][0][-1] - 1).clip(LEAST_LEFT)
+                _, at, groups = seen_of(curves, run.settings, configs[case])
+                left, given = np.log10(ends / at - 1).clip(LEAST_LEFT)
                 yield _Cut(
                     groups, _showings(case), left, given, run.t_gen is not None, weight, fold
                 )

@@ -8,8 +8,8 @@ from groklab.theories.fitting.cases import Case
 from groklab.theories.fitting.chance import calibration
 from groklab.theories.scoring.noise import Noise
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, Answer, Answered, coverage, hit_share
+from groklab.theories.scoring.views import VIEWS
 
-ARMS = ("config", "curve", "accuracy", "config_and_wait")
 MARGINS = (1, 1.3, 1.8)  # times the critical fraction
 _MARGIN_NAMES = ("below it", "1 to 1.3 times", "1.3 to 1.8 times", "over 1.8 times")
 
@@ -73,8 +73,9 @@ def breakdown(
 
 
 def forecast_scores(answers: Sequence[Answer], tolerance: float = MAIN_TOLERANCE) -> dict[str, Any]:
-    """Of each of ARMS and of the config alone, on the same cuts."""
-    arms = {arm: [cut[arm] for answer in answers for cut in answer.cuts] for arm in ARMS}
+    """Of each view and of the config alone, on the same cuts."""
+    names = *VIEWS, "config_and_wait"
+    arms = {arm: [cut[arm] for answer in answers for cut in answer.cuts] for arm in names}
     arms["config_alone"] = [answer for answer in answers for _ in answer.cuts]
     return {
         name: {
