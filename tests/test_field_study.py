@@ -9,14 +9,15 @@ from scipy.stats import binomtest
 
 import groklab
 from groklab.runs.store import writable
-from groklab.studies.held_out import field_draw
+from groklab.studies.held_out import field_draw, field_settings
 from groklab.studies.held_out.field_settings import USUAL_TASKS
+from groklab.studies.held_out.stored import check_stored
 from groklab.studies.hypotheses.of_theories import Lead
 from groklab.studies.hypotheses.quantities import Quantities
 from groklab.studies.locks import chain
 from groklab.studies.protocol.folder import Folder
 from groklab.theories.answering.shipped import FIELD_PATH, shipped
-from groklab.theories.learned import field, forecaster, forecaster_fitting
+from groklab.theories.learned import curve_features, field, forecaster, forecaster_fitting
 from groklab.theories.scoring import validation
 from groklab.theories.scoring.scores import Answer
 from tests.helpers import config_of, make_run, make_trace
@@ -80,10 +81,11 @@ def small_and_quick(monkeypatch):
         small = kind._replace(search=kind.search._replace(landmarks=40))
         monkeypatch.setitem(forecaster.KINDS, name, small)
     monkeypatch.setattr(forecaster_fitting, "USUAL_SHOWINGS", 1)
-    monkeypatch.setattr(field.FieldFit, "max_folds", 1)
+    monkeypatch.setattr(field.FieldFit, "max_folds", 2)
     monkeypatch.setattr(forecaster_fitting, "FOLDS", 3)
-    monkeypatch.setattr(validation, "AXES", {})
+    monkeypatch.setattr(validation, "AXES", {"side": lambda case: case.inputs.fraction > 0.5})
     monkeypatch.setattr(field_draw, "PRIMES", (17, 23))
+    monkeypatch.setattr(field_settings, "COMMON_SIZES", (37,))
     monkeypatch.setattr(chain, "field_fingerprint", lambda: "the same")
 
 
@@ -97,7 +99,7 @@ def store_corpus():
 
 
 @pytest.mark.slow
-def test_from_lock_to_verdicts(small_and_quick):
+def test_from_lock_to_verdicts(small_and_quick, monkeypatch):
     store_corpus()
     study = write_study(PROTOCOL)
     study.lock()
@@ -107,6 +109,9 @@ def test_from_lock_to_verdicts(small_and_quick):
     known, new = groups["known"].configs, groups["new"].configs
     assert (len(known), len(new), len({config.task.rule for config in new})) == (16, 12, 3)
     assert {config.task.name for config in known} <= USUAL_TASKS.keys()
+    frozen = json.loads(Path("study/locks/freeze.json").read_text())["theories"]
+    axes = {entry["theory"]: entry["leave_one_axis_out"]["side"] for entry in frozen}
+    assert axes["cycle4"] is None  # neither side has both outcomes to fit to
     committed = json.loads(Path("study/locks/draw.json").read_text())["theories"]
     assert committed.keys() == {"cycle4", "clock"}
     assert len({tuple(interval) for interval in committed["cycle4"]["intervals"]}) > 10
@@ -129,6 +134,16 @@ def test_from_lock_to_verdicts(small_and_quick):
     assert shipment.keys() >= shipped(FIELD_PATH).keys()
     assert [entry["theory"] for entry in shipment["theories"]] == ["cycle4"]
     assert shipment["forecast_scores"]["config"]["share"] == curves["statistic"]
+
+    fitted = min(Path("corpus").glob("*.jsonl"))
+    writable("corpus").save(make_run(config := config_of({}), by_the_law(config)))
+    assert "150 fitted runs" in check_stored(Folder(study.path))
+    fitted.rename("aside")
+    with pytest.raises(groklab.GroklabError, match="no longer hold the 150 runs"):
+        check_stored(Folder(study.path))
+    Path("aside").rename(fitted)
+    monkeypatch.setattr(curve_features, "FITTED", 0.6)
+    assert study.verify().problems == ["The forecaster's code has changed since the freeze."]
 
 
 def test_the_lead_is_a_sign_test_over_families():

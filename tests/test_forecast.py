@@ -112,6 +112,26 @@ def test_the_command_takes_a_file_or_an_id(run):
     assert "generalised already" in cli("forecast", "log.csv", "--test-acc", "mine").out
 
 
+def test_the_rates_move_the_step_past_which_counts_as_never(run):
+    def found(*specs, budget=3_000_000):
+        return groklab.forecast(run.trace, {"train.steps": budget}, *specs, at=500)
+
+    assert "past 50,000 as never" in found().warnings[-1]
+    slow = "optimizer.lr=0.0002", "optimizer.weight_decay=0.05"
+    assert not any("never" in warning for warning in found(*slow).warnings)
+    assert found(*slow).probability > found(*slow, budget=50_000).probability
+
+
+def test_a_run_unlike_the_corpus_is_warned_of(run):
+    def warnings(curve, *specs, at=500):
+        return " ".join(groklab.forecast(curve, *specs, at=at).warnings)
+
+    assert not warnings(run)
+    assert "this one uses sgd" in warnings(run.trace, "optimizer.name=sgd")
+    assert "outside the corpus" in warnings(run, "model.layers=6")
+    assert "over 100,000 steps" in warnings(run.trace.assign(step=run.trace.step * 400), at=2e5)
+
+
 def test_what_cannot_be_forecast_is_said(run):
     assert "two steps" in groklab.forecast(run.trace[run.trace.step >= 100], at=5).refused
     assert "threshold" in groklab.forecast(run, "train.gen_threshold=0.8", at=500).warnings[-1]

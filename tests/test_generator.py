@@ -41,6 +41,11 @@ def test_disguises_are_recognised(one, other, same):
     assert (canonical_task(task(one)) == canonical_task(task(other))) == same
 
 
+def test_a_table_whose_classes_are_all_as_large_is_recognised_quickly():
+    one, other = task("max(a,b)**2%p", 41), task("(min(a,b)+1)**2%p", 41)
+    assert canonical_task(one) == canonical_task(other)
+
+
 def brute_force_spelling(grid):
     def spelled(cells):
         return tuple(map(list(cells.flat).index, cells.flat))

@@ -11,7 +11,7 @@ from groklab.studies.locks.chain import commitments
 from groklab.studies.protocol.folder import Folder
 from groklab.theories.answering.predicting import predict_from_config, shipped_theory
 from groklab.theories.answering.shipped import shipped
-from groklab.theories.registry import BUILT_IN
+from groklab.theories.registry import BUILT_IN, ON_REQUEST
 from tests.helpers import ROOT, cli, config_of
 from tests.synthetic import run_generalising_at
 from tools.ship_theories import shipped_from
@@ -203,10 +203,27 @@ def test_a_dry_run_trains_nothing_and_warns_of_short_budgets():
 
 
 def test_the_theories_commands():
-    assert len(cli("theories", "list", "--json").json) == len(BUILT_IN) + 1
+    assert len(cli("theories", "list", "--json").json) == len(BUILT_IN | ON_REQUEST)
     assert "held out" in cli("theories", "compare").out
     store = ROOT / "studies/clock-2/runs"
     board = cli("theories", "compare", "constant", "clock", "--store", store, "--json").json
     assert {entry["theory"] for entry in board} == {"constant", "clock"}
     assert "order_load" in cli("theories", "fit", "cycle2-law", "--store", store).out
     assert cli("theories", "fit").code == 2
+
+
+def test_the_loss_and_a_numeric_init_reach_the_default_predictor():
+    specs = [(), ("train.loss=mse",), ("model.init=0.02",), ("model.init=0.5",)]
+    assert len({groklab.predict("mlp", *own).t_gen for own in specs}) == len(specs)
+
+
+def test_a_baseline_if_ever_is_not_pulled_late_by_runs_that_never_generalise():
+    steps = [900, 1000, 1100, 10**6, 10**6, 10**6]
+    configs = [config_of({"seed": seed, "train.steps": 20_000}) for seed in range(6)]
+    runs = list(map(run_generalising_at, configs, steps))
+    fair, pulled = (
+        groklab.predict(theory=groklab.fit_theory(name, runs)).t_gen
+        for name in ("constant-if-ever", "constant")
+    )
+    assert fair == pytest.approx(1000, rel=0.02)
+    assert pulled > 2000

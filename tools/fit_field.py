@@ -13,7 +13,7 @@ from groklab.report.breakdown import forecast_table, part_table
 from groklab.report.scores import rivals_table
 from groklab.runs.markup import markdown_table
 from groklab.runs.store import Store
-from groklab.studies.held_out.cuts import cuts_of
+from groklab.studies.held_out.cuts import Cutter
 from groklab.studies.held_out.field_settings import USUAL_TASKS
 from groklab.theories.fitting.cases import Case, cases_of, with_families_merged
 from groklab.theories.fitting.domain import fitted_domain
@@ -28,7 +28,7 @@ from groklab.theories.scoring.validation import measured_noise
 from tools.grow_corpus import STORE, earlier_cases
 from tools.ship_theories import ship
 
-THEORIES = (FIELD.name, "cycle3-law", "clock", "constant")
+THEORIES = (FIELD.name, "cycle3-law", "clock-if-ever", "constant-if-ever")
 FOLDS = 4
 
 
@@ -43,8 +43,8 @@ def cross_validated(cases: Sequence[Case], scored: set[str]) -> dict[str, list[A
             fit = predictor_of(theory).fitted(theory, read_cases(theory, others))
             answers = [answer(theory, fit, reading) for reading in read_cases(theory, own)]
             if isinstance(fit, FieldFit):
-                curves = fit_forecaster(others), fit
-                answers = [(c, replace(a, cuts=list(cuts_of(c, *curves)))) for c, a in answers]
+                cutter = Cutter(fit_forecaster(others), fit)
+                answers = [(c, replace(a, cuts=cutter.cuts(c))) for c, a in answers]
             found[theory.name] += answers
     return found
 

@@ -50,16 +50,18 @@ from groklab.theories.learned.field import FIELD, FieldFit
 
 STORE = "studies/field-corpus/runs"
 EARLIER = ("clock-1", "clock-2", "clock-corpus", "clock-3")
+# Studies of other questions, whose plain runs are of the field's most usual configs.
+BORROWED = ("fourier-circuit", "weight-norm-transformer", "data-efficiency", "muon")
 ROUND_MINUTES, LAST_MINUTES, NEW_FAMILIES = 25, 8, 24
 # Seconds that a run's whole budget may take, each with its weight.
-ALLOWANCES = {60: 3, 200: 4, 600: 3}
+ALLOWANCES = {60: 2, 200: 4, 600: 3, 1200: 1}
 MIN_STEPS, MAX_STEPS = 2500, 100_000
 NOISE = 0.05  # a run's variance, as a share of the kernel's
 COST_POWER = 0.6  # below 1, or no dear run would ever be chosen
 
 
 def earlier_cases() -> Iterator[Case]:
-    for folder in (Folder(Path("studies", name)) for name in EARLIER):
+    for folder in (Folder(Path("studies", name)) for name in EARLIER + BORROWED):
         pilots = folder.protocol.pilot_ids()
         yield from cases_of(run for run in folder.store.runs() if run.id not in pilots)
 

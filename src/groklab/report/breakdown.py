@@ -11,15 +11,13 @@ from groklab.report.figures import literal, new_figure, tidy
 from groklab.report.scores import WITHIN, rivals_table, share_text
 from groklab.runs.tables import TextTable
 from groklab.studies.documents import Document
-from groklab.theories.scoring.views import VIEWS
+from groklab.theories.scoring.breakdown import LATE_CUT
+from groklab.theories.scoring.views import BASELINES, VIEWS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FORECASTS = {name: view.label for name, view in VIEWS.items()} | {
-    "config_and_wait": "config, given no generalisation yet",
-    "config_alone": "config alone",
-}
+_FORECASTS = {name: view.label for name, view in VIEWS.items()} | BASELINES
 
 
 def _chance_texts(row: Document) -> list[str]:
@@ -63,15 +61,18 @@ def calibration_figure(rows: Document) -> Figure:
 
 def forecast_table(scores: Document) -> TextTable:
     rows = [
-        [label, share_text(scores[key]["share"]), *_chance_texts(scores[key])]
-        for key, label in _FORECASTS.items()
+        [label, share_text(own["share"]), share_text(own["share_late"]), *_chance_texts(own)]
+        for label, own in ((label, scores[key]) for key, label in _FORECASTS.items())
     ]
     note = (
         f"Shares {WITHIN}, of {scores['config']['n']} cuts of {scores['config']['runs']} runs "
         "that generalised. Runs are cut at 100·2^(k/2) steps while test accuracy is under a half. "
+        f"The {scores['config']['n_late']} late cuts are those from step {LATE_CUT:,}. "
         "The Brier score is over the cuts of all runs."
     )
-    return TextTable(["from", "share", "80% covers", "Brier", "base rate's"], rows, note)
+    return TextTable(
+        ["from", "share", "late cuts", "80% covers", "Brier", "base rate's"], rows, note
+    )
 
 
 def breakdown_blocks(results: Document) -> Iterator[Block]:

@@ -12,6 +12,7 @@ from groklab.studies.evidence.gathering import Evidence, gather_evidence
 from groklab.studies.evidence.replacements import replacements
 from groklab.studies.held_out.answers import HeldOut
 from groklab.studies.held_out.drawing import check_draw
+from groklab.studies.held_out.stored import check_stored
 from groklab.studies.hypotheses.statistics import Custom
 from groklab.studies.hypotheses.verdicts import NO_PILOTS, UNMEASURED, judge
 from groklab.studies.locks.chain import commitments, protocol_lock
@@ -53,8 +54,7 @@ def verify_study(folder: Folder, root_certificate: Path | None = None) -> Verifi
         )
         found.problems += evidence.problems
         _check_locks(folder, root_certificate, found)
-        if note := check_draw(folder):
-            found.notes.append(note)
+        found.notes += filter(None, (check_draw(folder), check_stored(folder)))
         for event in replacements(evidence.ledger, folder.protocol):
             if event["explained"]:
                 found.notes.append(f"{event['text']} An amendment follows it.")

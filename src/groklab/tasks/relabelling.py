@@ -40,6 +40,19 @@ def _totals(keys: Integers, values: Colours, size: int) -> Colours:
     return totals
 
 
+def _first_colours(table: Table) -> Colours:
+    """By how each token's rows divide among the classes.
+
+    Refining cannot see that, and without it the search is exponential for max(a, b)**2 % p.
+    """
+    colours = np.zeros(table.tokens, np.uint64)
+    for column in table.operands.T:
+        pairs, counts = np.unique(column * table.classes + table.labels, return_counts=True)
+        shares = _scrambled(counts.astype(np.uint64), 1)
+        colours = _scrambled(colours, 2) + _totals(pairs // table.classes, shares, table.tokens)
+    return colours
+
+
 def _refined(table: Table, colours: Colours) -> Colours:
     """Colours each token by the rows that it stands in, until that tells no more apart."""
     while True:
@@ -96,7 +109,7 @@ def _least_spelling(table: Table) -> str:
                     return depth
         return len(path)
 
-    search(np.zeros(table.tokens, np.uint64), [])
+    search(_first_colours(table), [])
     return min(leaves)
 
 

@@ -6,11 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
+from groklab.errors import InputError
 from groklab.theories.theory import Terms, Theory
 
 if TYPE_CHECKING:
     from groklab.theories.fitting.reading import Reading
     from groklab.theories.inputs import Inputs
+
+
+class TooFewRunsError(InputError):
+    """A predictor cannot be fitted to these runs."""
 
 
 class Outlook(NamedTuple):

@@ -29,8 +29,8 @@ BUILT_IN: dict[str, Theory] = {
     theory.name: theory for module in _MODULES for theory in module.THEORIES
 }
 THEORIES = dict(BUILT_IN)
-# Fitting one takes minutes and an extra, so it joins a leaderboard or a freeze only by name.
-ON_REQUEST: dict[str, Theory] = {FIELD.name: FIELD}
+# These join a leaderboard or a freeze only by name. Fitting FIELD takes minutes and an extra.
+ON_REQUEST: dict[str, Theory] = {theory.name: theory for theory in (FIELD, *baselines.IF_EVER)}
 
 
 def all_theories() -> dict[str, Theory]:

@@ -9,7 +9,7 @@ from groklab.errors import Refusal
 from groklab.grids.imported import Planned
 from groklab.runs.run import Run
 from groklab.studies.documents import Document
-from groklab.studies.held_out.cuts import cuts_of
+from groklab.studies.held_out.cuts import Cutter
 from groklab.studies.hypotheses.of_theories import OfTheory
 from groklab.studies.hypotheses.quantities import Answers
 from groklab.studies.protocol.schema import Protocol
@@ -17,8 +17,6 @@ from groklab.theories.fitting.cases import Case, cases_of
 from groklab.theories.fitting.likelihood import price_of, restored
 from groklab.theories.fitting.reading import read_cases, terms_of
 from groklab.theories.inputs import inputs_of
-from groklab.theories.learned.field import FieldFit
-from groklab.theories.learned.forecaster import Forecaster
 from groklab.theories.registry import all_theories, code_hash_of, witness_of
 from groklab.theories.scoring.breakdown import breakdown, forecast_scores
 from groklab.theories.scoring.noise import Noise
@@ -92,12 +90,11 @@ class HeldOut:
     def _cuts(self, entry: Document, case: Case) -> list[Cut]:
         if "forecaster" not in self.freeze or entry["theory"] != self.freeze["theory"]:
             return []
-        return list(cuts_of(case, *self._forecaster))
+        return self._cutter.cuts(case)
 
     @cached_property
-    def _forecaster(self) -> tuple[Forecaster, FieldFit]:
-        (entry,) = (e for e in self.freeze["theories"] if e["theory"] == self.freeze["theory"])
-        return Forecaster(**self.freeze["forecaster"]), FieldFit(**entry["fit"])
+    def _cutter(self) -> Cutter:
+        return Cutter.thawed(self.freeze)
 
     def _committed(self, entry: Document) -> list[Answered]:
         places = {id: place for place, id in enumerate(self.freeze["held_out"])}

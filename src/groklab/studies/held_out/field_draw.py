@@ -3,7 +3,7 @@
 Locks name this sampler by its output for a fixed seed, so that output must never change.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from numpy.random import RandomState
@@ -14,15 +14,16 @@ from groklab.config.schema import TaskConfig
 from groklab.files import digest
 from groklab.studies.held_out.field_settings import (
     PRIMES,
-    USUAL_TASKS,
+    Rates,
     budgeted_rates,
-    either,
-    random_fraction,
-    random_model,
+    common_rates,
+    common_shape,
+    random_shape,
+    usual_task,
 )
 from groklab.studies.protocol.schema import Draw, FieldDraw
 from groklab.tasks.families import FAMILIES
-from groklab.tasks.generator import new_families, pick
+from groklab.tasks.generator import new_families
 from groklab.tasks.relabelling import KnownFamilies
 from groklab.tasks.rule import operands_of
 
@@ -38,40 +39,41 @@ def _step_seconds(shape: Settings) -> float:
     per_row = 1.0
     if shape.get("model.kind") == "transformer":
         per_row = 7.0 if "model.norm" in shape else 3.5
-    per_row *= shape.get("model.layers", 1) ** 1.5 * (4 if shape["model.dropout"] else 1)
-    return float(1.5e-4 + 1e-6 * per_row * rows * shape["model.width"] / 512)
+    per_row *= shape.get("model.layers", 1) ** 1.5 * (4 if shape.get("model.dropout") else 1)
+    return float(1.5e-4 + 1e-6 * per_row * rows * shape.get("model.width", 256) / 512)
 
 
 def _runs(
-    random: RandomState, family: Settings, sizes: Sequence[int], seconds: float
+    random: RandomState, shape_of: Callable[[], Settings], rates_of: Rates, seconds: float
 ) -> Iterator[Settings]:
     """Without end. A shape that `seconds` cannot take far enough is drawn again."""
     while True:
-        p = pick(random, sizes)
-        task = family | {"task.p": p, "task.train_fraction": random_fraction(random, p)}
-        shape = task | random_model(random) | {"train.log_every": "8%"}
+        shape = shape_of()
         if (steps := min(int(seconds / _step_seconds(shape)), MAX_STEPS)) >= MIN_STEPS:
-            yield from (shape | budgeted_rates(random, steps) for _ in range(RUNS_PER_SHAPE))
+            yield from (shape | rates_of(random, steps) for _ in range(RUNS_PER_SHAPE))
 
 
 def field_runs(
     plan: Draw, seed: Sequence[int], fitted_families: Iterable[str]
 ) -> dict[str, list[Settings]]:
+    """Half of the known runs lie where the field's crowd, and half range over all settings."""
     assert plan.field
     random, seconds = random_state(Stream.SETTINGS, *seed), plan.field.run_seconds
-    known: list[Settings] = []
-    while len(known) < plan.field.known_runs:
-        family = {"task.name": either(random, USUAL_TASKS)}
-        known += islice(_runs(random, family, PRIMES, seconds), RUNS_PER_SHAPE)
+
+    def varied(family: Callable[[], Settings], sizes: Sequence[int]) -> Iterator[Settings]:
+        return _runs(random, lambda: random_shape(random, family(), sizes), budgeted_rates, seconds)
+
+    half = plan.field.known_runs // 2
+    known = list(islice(_runs(random, lambda: common_shape(random), common_rates, seconds), half))
+    known += islice(varied(lambda: usual_task(random), PRIMES), plan.field.known_runs - half)
     tasks = [TaskConfig(name=name) for name in FAMILIES]
     tasks += [TaskConfig(rule=rule) for rule in fitted_families if rule not in FAMILIES]
     families = new_families(random_state(Stream.FAMILIES, *seed), KnownFamilies(tasks))
     new = [
         run
         for _, rule, sizes in islice(families, plan.families)
-        for run in islice(_runs(random, {"task.rule": rule}, sizes, seconds), plan.runs_per_family)
+        for run in islice(varied({"task.rule": rule}.copy, sizes), plan.runs_per_family)
     ]
-    known = known[: plan.field.known_runs]
     return {"all": known + new, "known": known, "new": new}
 
 

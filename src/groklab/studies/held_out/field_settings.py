@@ -38,14 +38,16 @@ MODELS: list[tuple[str, Settings, float]] = [
 ]
 # Most published runs are of these models, as they are, at one of the larger sizes.
 COMMON_MODELS: list[tuple[str, Settings, float]] = [
-    ("transformer", {}, 10),
+    ("transformer", {}, 12),
     ("transformer", {"model.norm": "pre"}, 4),
     ("transformer", {"model.norm": "pre", "model.init": "torch"}, 3),
     ("transformer", {"model.norm": "post", "model.init": "torch"}, 1),
+    ("transformer", {"model.norm": "pre", "model.activation": "gelu", "model.init": 0.02}, 1.5),
     ("embedding-mlp", {}, 6),
     ("embedding-mlp", {"model.activation": "relu", "model.init": "torch"}, 2),
     ("power", {}, 4),
     ("power", {"model.norm": "pre", "model.activation": "gelu", "model.bias": True}, 4),
+    ("power", {"model.norm": "pre", "model.activation": "gelu", "model.init": 0.02}, 1),
     ("mlp", {}, 1),
 ]
 COMMON_SIZES = (37, 43, 53, 59, 59, 67, 79, 97, 97, 97, 113, 113)
@@ -78,12 +80,20 @@ def random_model(random: RandomState) -> Settings:
     settings = without_task(preset) | own
     scale = either(random, {1: 6, 0.5: 2.5, 0.25: 0.5, 2: 1})
     settings["model.width"] = int(settings.get("model.width", 256) * scale)
-    if settings.get("model.kind") and scale < 1 and random.rand() < 0.6:
-        settings["model.d_model"] = 64
+    if settings.get("model.kind") and scale != 1 and random.rand() < 0.6:
+        settings["model.d_model"] = 64 if scale < 1 else 256
     if preset != "quadratic" and random.rand() < 0.25:
         settings["model.activation"] = "relu" if "model.activation" in settings else "gelu"
     if random.rand() < 0.2:
         settings["train.batch_size"] = either(random, {64: 1, 128: 2, 256: 2, 512: 3})
+    if random.rand() < 0.15:
+        settings["model.init"] = pick(random, (0.02, 0.02, "torch", "normal", "uniform"))
+    if random.rand() < 0.15:
+        settings["model.bias"] = not settings.get("model.bias")
+    if random.rand() < 0.1:
+        settings["train.loss"] = "cross_entropy" if "train.loss" in settings else "mse"
+    if settings.get("model.kind") == "transformer":
+        settings["model.heads"] = either(random, {4: 17, 1: 1, 2: 1, 8: 1})
     return settings | {"model.dropout": either(random, {0: 93, 0.1: 5, 0.2: 2})}
 
 

@@ -1,7 +1,6 @@
 """The second lock: a theory's constants and predictions, committed before the held-out runs."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 
 from groklab.errors import GroklabError, InputError
@@ -11,11 +10,12 @@ from groklab.studies.documents import Document
 from groklab.studies.evidence.gathering import gather_evidence
 from groklab.studies.evidence.ledger import trace_hash
 from groklab.studies.held_out.answers import committed_answers
+from groklab.studies.held_out.cuts import Cutter
 from groklab.studies.held_out.drawing import rehearse_draw
+from groklab.studies.held_out.stored import stored_record, stored_runs
 from groklab.studies.held_out.targets import (
     check_prediction_plan,
     fitting_configs,
-    fitting_stores,
     frozen_theories,
 )
 from groklab.studies.locks.chain import issue_lock, protocol_lock, refuse_second_issue
@@ -28,11 +28,12 @@ from groklab.studies.locks.overlap import (
 from groklab.studies.protocol.folder import Folder, earlier_studies
 from groklab.theories.fitting.cases import cases_of, with_families_merged
 from groklab.theories.fitting.domain import fitted_domain
+from groklab.theories.learned.field import FieldFit
 from groklab.theories.registry import code_hash_of, find_theory, witness_of
 from groklab.theories.scoring.validation import leaderboard, measured_noise
 
 
-def _corpus(folder: Folder) -> tuple[list[Run], list[Run]]:
+def _corpus(folder: Folder, stored: dict[str, Run]) -> tuple[list[Run], list[Run]]:
     """The runs to fit, and the pilots of some of them."""
     trained: dict[str, Run] = {}
     pilots: set[str] = set()
@@ -45,8 +46,6 @@ def _corpus(folder: Folder) -> tuple[list[Run], list[Run]]:
             f"Refusing: {len(missing)} of the {len(ids)} fitting runs are not trained. "
             "`groklab study run` trains them, here and in any earlier study."
         )
-    stores = stores_to_search(folder, fitting_stores(folder))[1:]
-    stored = {run.id: run for store in stores for run in store.runs() if run.status != "crashed"}
     refuse_overlap(stored.values(), folder.protocol.held_out_configs())
     return list((stored | {id: trained[id] for id in ids - pilots}).values()), [
         trained[id] for id in ids & pilots
@@ -70,7 +69,8 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
     theory = find_theory(protocol.prediction.theory)
     for name in protocol.forecast.others:
         find_theory(name)
-    runs, pilots = _corpus(folder)
+    stored = stored_runs(folder)
+    runs, pilots = _corpus(folder, stored)
     cases = cases_of(runs)
     entries = leaderboard(frozen_theories(protocol.prediction).values(), cases, cases_of(pilots))
     for entry in entries:
@@ -98,6 +98,9 @@ def freeze_theory(folder: Folder, other_stores: Iterable[str | Path] = ()) -> Do
     if protocol.prediction.curves:
         from groklab.theories.learned.forecaster_fitting import fit_forecaster  # needs an extra
 
-        content["forecaster"] = asdict(fit_forecaster(with_families_merged(cases)))
+        (fit,) = (FieldFit(**e["fit"]) for e in entries if e["theory"] == theory.name)
+        content |= Cutter(fit_forecaster(with_families_merged(cases)), fit).frozen()
+    if stored:
+        content["stored"] = stored_record(stored)
     rehearse_draw(folder, content)
     return issue_lock(folder, "freeze", content)

@@ -23,6 +23,9 @@ NAME = "cycle4-forecast"
 MAX_ROWS = 50_000  # a larger table is far outside the corpus, and slow to measure
 DEFAULT_WAIT = 10  # times the steps so far, for a run that has no budget left
 EPOCHS = "The log counts epochs, so its config is not used. Read it with --steps-per-epoch."
+FAR_CONFIG = "The config lies outside the corpus, so only its rates are used."
+OTHER_OPTIMISER = "The forecaster was fitted to runs of adamw, and this one uses {}."
+PAST_HORIZON = "The chance counts anything past {:,.0f} as never, so it is low for this budget."
 OTHER_MILESTONE = (
     f"A forecast is of a test accuracy of {GEN_THRESHOLD}, which is not this run's threshold."
 )
@@ -40,7 +43,8 @@ def _config(settings: Settings, fit: FieldFit) -> tuple[Expected | None, list[st
         if table_rows(settings) <= MAX_ROWS and (
             found := expected_of(fit, inputs := inputs_of(settings))
         ):
-            return found, list(departures(inputs, shipped(FIELD_PATH)["domain"]))
+            departed = departures(inputs, shipped(FIELD_PATH)["domain"])
+            return found, [FAR_CONFIG] if found.is_far else list(departed)
     return None, []
 
 
@@ -61,7 +65,13 @@ def forecast_of(trace: Trace, settings: Settings, at: int, in_steps: bool = True
     except Refusal as refusal:
         return Prediction(theory=NAME, refused=str(refusal), at=at)
     outlook, used = forecaster.outlook(seen), list(seen.groups)
-    doubts = {OTHER_MILESTONE: own != usual, EPOCHS: not in_steps and "optimizer.lr" in settings}
+    optimiser = settings.get("optimizer.name", "adamw")
+    doubts = {
+        OTHER_MILESTONE: own != usual,
+        EPOCHS: not in_steps and "optimizer.lr" in settings,
+        OTHER_OPTIMISER.format(optimiser): optimiser != "adamw",
+        PAST_HORIZON.format(seen.horizon): budget > seen.horizon,
+    }
     return replace(
         prediction_of(NAME, outlook, budget, earliest=at + 1),
         at=at,

@@ -1,5 +1,6 @@
 """The numbers that the field predictor reads off a config. Most are decades from a usual value."""
 
+from collections.abc import Mapping
 from math import log10
 from typing import Any
 
@@ -33,7 +34,8 @@ EMPHASIS = {
     "attention": 1.5,
     **dict.fromkeys(("size", "symmetry", "d_model", "gelu", "in_batches"), 0.7),
     **dict.fromkeys(("one_hot", "width", "torch_init", "slow_beta2"), 0.6),
-    **dict.fromkeys(("distinct_share", "is_addition", "lr"), 0.5),
+    **dict.fromkeys(("distinct_share", "is_addition", "lr", "heads"), 0.5),
+    **dict.fromkeys(("uniform_init", "bias"), 0.3),
 }
 CAUSES = {
     "the rule's structure": (
@@ -43,9 +45,10 @@ CAUSES = {
     "the amount of training data": ("size", "fraction", "rows_per_unknown", "scarcity"),
     "the model": (
         *("attention", "one_hot", "depth", "pre_norm", "post_norm", "width", "d_model"),
-        *("gelu", "square", "dropout"),
+        *("gelu", "square", "dropout", "bias", "heads"),
     ),
-    "the initial weights": ("torch_init", "init_scale"),
+    "the initial weights": ("torch_init", "uniform_init", "init_scale"),
+    "the loss": ("mse",),
     "the learning rate": ("lr",),
     "the weight decay": ("decay",),
     "beta2": ("slow_beta2",),
@@ -83,6 +86,12 @@ def with_more_data(terms: Terms, decades: Floats) -> Terms:
     return {**terms, **_data(*moved, terms["gap"])}
 
 
+def _init_scale(config: Mapping[str, Any]) -> float:
+    """A standard deviation counts as a multiple of the one that the named schemes about give."""
+    init, usual = config["model.init"], config.get("model.d_model", 128) ** -0.5
+    return float(config["model.init_scale"] * (1 if isinstance(init, str) else init / usual))
+
+
 def _model(inputs: Inputs) -> dict[str, float]:
     config = inputs.config
     norm, init = config.get("model.norm", "none"), config["model.init"]
@@ -98,7 +107,10 @@ def _model(inputs: Inputs) -> dict[str, float]:
         "square": float(config["model.activation"] == "square"),
         "dropout": min(config.get("model.dropout", 0) * 10, 2) ** 0.5,
         "torch_init": float(init == "torch"),
-        "init_scale": log10(config["model.init_scale"]),
+        "init_scale": log10(_init_scale(config)),
+        "uniform_init": float(init == "uniform"),
+        "bias": float(config["model.bias"]),
+        "heads": log10(config.get("model.heads", 4) / 4),
     }
 
 
@@ -112,6 +124,7 @@ def _training(inputs: Inputs) -> dict[str, float]:
         "slow_beta2": min(max(log10(0.02 / (1 - config["optimizer.beta2"])), -0.5), 1.5),
         "batches": batches,
         "in_batches": float(batches > 0),
+        "mse": float(config["train.loss"] == "mse"),
     }
 
 

@@ -23,6 +23,7 @@ from groklab.theories.learned.cure_model import (
     matern,
     standardised,
 )
+from groklab.theories.predictor import TooFewRunsError
 
 try:
     from autograd import numpy as anp
@@ -131,7 +132,7 @@ def fit_cure(parts: dict[str, Columns], cases: Cases) -> dict[str, dict[str, flo
 def fit_cure_model(cases: Cases, search: Search) -> CureModel:
     ended, folds = int(cases.ended.sum()), len(np.unique(cases.folds))
     if min(ended, len(cases.ended) - ended) < MIN_EACH or folds < 3:
-        raise InputError(
+        raise TooFewRunsError(
             f"This predictor needs {MIN_EACH} runs that generalised and {MIN_EACH} that did not, "
             f"at several settings. These have {ended} and {len(cases.ended) - ended}."
         )

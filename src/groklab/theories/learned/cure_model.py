@@ -27,7 +27,7 @@ class Spread(NamedTuple):
     location: float
     width: float
     ever: float  # the chance that it comes at all
-    novelty: float  # its distance from the nearest landmark
+    novelty: float  # its distance from the nearest landmark, or more if it is past them all
 
     def chance(self, log_time: float, horizon: float = math.inf) -> float:
         """Later than the horizon counts as never."""
@@ -99,7 +99,8 @@ class CureModel:
         rows = self.rows_of(features)
         apart = distances(rows, self._landmarks)
         basis = np.column_stack([matern(apart, self.reach), rows, np.ones(len(rows))])
-        novelty, own = apart.min(axis=1), dict(zip(self.means, rows.T, strict=True))
+        novelty = np.maximum(apart.min(axis=1), self.usual_novelty * self._overshoot(rows))
+        own = dict(zip(self.means, rows.T, strict=True))
         time, odds = self._weights @ basis.T
         parts = covariates(time, odds, novelty, own)
         location, width, odds = (
@@ -110,6 +111,15 @@ class CureModel:
         least = MAX_WIDTH * (1 - self.usual_novelty / np.maximum(novelty, 1e-9))
         found = np.column_stack([location, np.exp(width).clip(least, MAX_WIDTH), odds, novelty])
         return [Spread(at, wide, sigmoid(odds), far) for at, wide, odds, far in found.tolist()]
+
+    def _overshoot(self, rows: Floats) -> Floats:
+        """In deviations past any feature's range. Among many features, distance hides one."""
+        low, high = self._range
+        return np.maximum(low - rows, rows - high).max(axis=1)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _range(self) -> tuple[Floats, Floats]:
+        return self._landmarks.min(axis=0), self._landmarks.max(axis=0)
 
     @cached_property
     def _landmarks(self) -> Floats:

@@ -38,8 +38,8 @@ FRACTIONS = np.geomspace(0.05, 0.95, 40)
 LONGEST_BUDGET = 100_000
 LATE = f"No run of the corpus had over {LONGEST_BUDGET:,} steps, so anything later is a guess."
 FAR = (
-    "This config lies outside the corpus: it is further from every fitted run than 99% of them "
-    "are from the others. Take the answer as a guess, and check it with `groklab forecast`."
+    "This config lies outside the corpus: no fitted run is much like it. Take the answer as a "
+    "guess, and check it with `groklab forecast`."
 )
 
 

@@ -14,13 +14,19 @@ from typing import Any, NamedTuple
 
 from groklab.config.keys import Settings
 from groklab.errors import Refusal
-from groklab.runs.run import Run
 from groklab.runs.trace import Curve
 from groklab.theories.inputs import Inputs
 from groklab.theories.learned.config_features import LEAST_DECAY
 from groklab.theories.learned.cure_model import CureModel, Search, Spread
 from groklab.theories.learned.curve_features import Features, curve_features
-from groklab.theories.learned.field import FIELD, FieldFit, horizon_of
+from groklab.theories.learned.field import (
+    FIELD,
+    HORIZON_CLOCKS,
+    LATE,
+    LONGEST_BUDGET,
+    FieldFit,
+    horizon_of,
+)
 from groklab.theories.predictor import Outlook
 from groklab.theories.theory import Terms
 
@@ -56,16 +62,16 @@ KINDS = {
 }
 CONFIG_TERMS = ("attention", "symmetry", "fraction", "size", "slow_beta2", "in_batches", "gap")
 FIRST_CUT = 50
-HORIZON_STEPS, HORIZON_TIMES = 50_000, 30  # later than both counts as never
+HORIZON_STEPS, HORIZON_TIMES = 50_000, 30
 UNLIKE = "This curve is unlike those that the forecaster was fitted to, so its answer is a guess."
 EARLY = f"The forecaster was fitted to curves of {FIRST_CUT} steps or more."
 LATE_START = "The log starts in the second half of the run, and is taken as flat before that."
 
 
-def cut_steps(run: Run, first: float = 100) -> Iterator[int]:
+def cut_steps(end: float, first: float = 100) -> Iterator[int]:
     """They are the same for every run: a cut at a share of t_gen would give it away."""
     steps = (round(first * 2 ** (half / 2)) for half in count())
-    return takewhile(lambda step: step < (run.t_gen or run.steps), steps)
+    return takewhile(lambda step: step < end, steps)
 
 
 class Expected(NamedTuple):
@@ -74,6 +80,7 @@ class Expected(NamedTuple):
     spread: Spread
     horizon: float
     terms: Terms
+    is_far: bool  # from the corpus, so that the curve does better without it
 
     def step_after(self, at: float) -> float:
         """The median, for a run that has not generalised by then."""
@@ -89,13 +96,13 @@ class Expected(NamedTuple):
 
 
 def expected_of(fit: FieldFit, inputs: Inputs) -> Expected | None:
-    """None for a config that the predictor refuses, or that is far from its corpus."""
+    """None for a config that the predictor refuses."""
     try:
         terms = FIELD.terms(inputs)
     except Refusal:
         return None
     spread = fit.spread(terms)
-    return None if fit.is_far(spread) else Expected(spread, horizon_of(inputs), terms)
+    return Expected(spread, horizon_of(inputs), terms, fit.is_far(spread))
 
 
 class Seen(NamedTuple):
@@ -104,6 +111,13 @@ class Seen(NamedTuple):
     first: float  # the steps of its first and last test accuracy
     at: float
     groups: Groups
+
+    @property
+    def horizon(self) -> float:
+        """The step after which counts as never."""
+        rates = self.groups.get("rates")
+        by_clock = HORIZON_CLOCKS / 10 ** rates["clocks"] if rates else 0
+        return max(HORIZON_STEPS, self.at * max(HORIZON_TIMES, by_clock))
 
     def only(self, names: Collection[str]) -> "Seen":
         return self._replace(groups={n: group for n, group in self.groups.items() if n in names})
@@ -127,7 +141,7 @@ def seen_of(
     groups = curve_features(curves)
     if settings is not None:
         groups |= {"steps": {"steps": math.log10(at)}, **_rates(settings, at)}
-    if config:
+    if config and not config.is_far:
         groups["config"] = config.features(at)
     return Seen(first, at, groups)
 
@@ -143,6 +157,7 @@ def flattened(groups: Groups, blanks: Groups, kind: Kind) -> Features:
 class Forecaster:
     models: dict[str, dict[str, Any]]  # by kind
     blanks: Groups  # what stands in for a group that is missing
+    usual_multiple: float  # of the steps so far: the baseline, which reads no curve
 
     @cached_property
     def _models(self) -> dict[str, CureModel]:
@@ -152,10 +167,11 @@ class Forecaster:
         first, at, groups = seen
         model = self._models[kind := "config" if "config" in groups else "curve"]
         spread = model.spread(flattened(groups, self.blanks, KINDS[kind]))
-        horizon = math.log10(max(HORIZON_STEPS / at, HORIZON_TIMES))
+        horizon = math.log10(seen.horizon / at)
         low, median, high = (1 + 10 ** spread.quantile(q, horizon) for q in (0.1, 0.5, 0.9))
         doubts = {
             UNLIKE: spread.novelty > model.usual_novelty,
+            LATE: at * median > LONGEST_BUDGET,
             EARLY: at < FIRST_CUT,
             LATE_START: first > at / 2,
         }

@@ -63,7 +63,7 @@ def _cuts(cases: Sequence[Case]) -> Iterator[_Cut]:
     for case, weight, fold in zip(cases, weights_of(cases), folds_of(cases, FOLDS), strict=True):
         run, trace = case.run, columns_of(case.run)
         ends = np.array([run.t_gen or run.steps, max(case.budget, run.steps)])
-        for step in cut_steps(run, first=FIRST_CUT):
+        for step in cut_steps(ends[0], first=FIRST_CUT):
             if "test_acc" in (curves := curves_until(trace, step)):
                 _, at, groups = seen_of(curves, run.settings, configs[case])
                 left, given = np.log10(ends / at - 1).clip(LEAST_LEFT)
@@ -94,4 +94,6 @@ def fit_forecaster(cases: Sequence[Case]) -> Forecaster:
     cuts = list(_cuts(cases))
     own = {"config": [cut for cut in cuts if "config" in cut.groups], "curve": cuts}
     blanks = _means(cuts)
-    return Forecaster({name: _fitted(KINDS[name], own[name], blanks) for name in KINDS}, blanks)
+    models = {name: _fitted(KINDS[name], own[name], blanks) for name in KINDS}
+    left = np.median([cut.log_left for cut in cuts if cut.ended])
+    return Forecaster(models, blanks, usual_multiple=round(float(1 + 10**left), 2))

@@ -8,8 +8,9 @@ from groklab.theories.fitting.cases import Case
 from groklab.theories.fitting.chance import calibration
 from groklab.theories.scoring.noise import Noise
 from groklab.theories.scoring.scores import MAIN_TOLERANCE, Answer, Answered, coverage, hit_share
-from groklab.theories.scoring.views import VIEWS
+from groklab.theories.scoring.views import BASELINES, VIEWS
 
+LATE_CUT = 1000  # by then, waiting has begun to cost something
 MARGINS = (1, 1.3, 1.8)  # times the critical fraction
 _MARGIN_NAMES = ("below it", "1 to 1.3 times", "1.3 to 1.8 times", "over 1.8 times")
 
@@ -73,18 +74,20 @@ def breakdown(
 
 
 def forecast_scores(answers: Sequence[Answer], tolerance: float = MAIN_TOLERANCE) -> dict[str, Any]:
-    """Of each view and of the config alone, on the same cuts."""
-    names = *VIEWS, "config_and_wait"
-    arms = {arm: [cut[arm] for answer in answers for cut in answer.cuts] for arm in names}
-    arms["config_alone"] = [answer for answer in answers for _ in answer.cuts]
-    return {
-        name: {
+    """Of each view and each baseline, on the same cuts."""
+    cuts = [(c.at, {**c.answers, "config_alone": own}) for own in answers for c in own.cuts]
+
+    def scored(name: str) -> dict[str, Any]:
+        own, late = ([c[name] for at, c in cuts if at >= first] for first in (0, LATE_CUT))
+        return {
             "n": sum(answer.t_gen is not None for answer in own),
+            "n_late": sum(answer.t_gen is not None for answer in late),
             "runs": sum(bool(answer.cuts) for answer in answers if answer.t_gen is not None),
             "tolerance": tolerance,
             "share": hit_share(own, tolerance, "strict"),
+            "share_late": hit_share(late, tolerance, "strict"),
             "interval_coverage": coverage(own),
             "calibration": budget_calibration(own) if any(a.chances for a in own) else None,
         }
-        for name, own in arms.items()
-    }
+
+    return {name: scored(name) for name in (*VIEWS, *BASELINES)}

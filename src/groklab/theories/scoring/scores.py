@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,8 +61,12 @@ class Answer:
         return past_budget if form in ("pooled", "overall") else None
 
 
-Cut = Mapping[str, Answer]
-"""The forecasts from one step of a run, by what each was shown."""
+class Cut(NamedTuple):
+    """The forecasts from one step of a run, by what each was shown."""
+
+    at: int
+    answers: Mapping[str, Answer]
+
 
 FORMS = {
     "generalised": "runs that generalised and got a number",

@@ -11,6 +11,7 @@ import numpy as np
 from groklab.theories.fitting.cases import Case, with_families_merged
 from groklab.theories.fitting.likelihood import fit_theory, predictor_of, price_of
 from groklab.theories.fitting.reading import Reading, read_cases
+from groklab.theories.predictor import TooFewRunsError
 from groklab.theories.scoring.noise import PUBLISHED_NOISE, Noise, within_cells
 from groklab.theories.scoring.scores import (
     MAIN_TOLERANCE,
@@ -49,7 +50,10 @@ def leave_out(
     answers = []
     for held in dict.fromkeys(levels) if len(set(levels)) > 1 else ():
         others = [r for r, at in zip(readings, levels, strict=True) if at != held]
-        fit = predictor.fitted(theory, others)
+        try:
+            fit = predictor.fitted(theory, others)
+        except TooFewRunsError:  # this level holds nearly all of them, so it goes unscored
+            continue
         answers += [
             answer(theory, fit, r) for r, at in zip(readings, levels, strict=True) if at == held
         ]

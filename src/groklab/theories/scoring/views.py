@@ -21,6 +21,11 @@ VIEWS = {
     "curve": View("accuracies and losses", _CURVES),
     "accuracy": View("test accuracy alone", _ACCURACY),
 }
+BASELINES = {
+    "config_and_wait": "config, given no generalisation yet",
+    "config_alone": "config alone",
+    "steps_so_far": "a fixed multiple of the steps so far",
+}
 
 
 def view_within(groups: Collection[str]) -> str | None:
