@@ -99,14 +99,14 @@ class CureModel:
         rows = self.rows_of(features)
         apart = distances(rows, self._landmarks)
         basis = np.column_stack([matern(apart, self.reach), rows, np.ones(len(rows))])
-        novelty = np.maximum(apart.min(axis=1), self.usual_novelty * self._overshoot(rows))
-        own = dict(zip(self.means, rows.T, strict=True))
+        nearest, own = apart.min(axis=1), dict(zip(self.means, rows.T, strict=True))
         time, odds = self._weights @ basis.T
-        parts = covariates(time, odds, novelty, own)
+        parts = covariates(time, odds, nearest, own)
         location, width, odds = (
             sum(weight * parts[part][name] for name, weight in self.cure[part].items())
             for part in parts
         )
+        novelty = np.maximum(nearest, self.usual_novelty * self._overshoot(rows))
         # No fitted case tells how wrong the model is beyond them all, so the width is set there.
         least = MAX_WIDTH * (1 - self.usual_novelty / np.maximum(novelty, 1e-9))
         found = np.column_stack([location, np.exp(width).clip(least, MAX_WIDTH), odds, novelty])
