@@ -27,11 +27,14 @@ from groklab.runs.store import Store
 from groklab.studies.held_out.field_settings import (
     PRIMES,
     Rates,
+    between,
     budgeted_rates,
     common_rates,
     common_shape,
     either,
+    least_common_fraction,
     random_shape,
+    rate_of,
     usual_task,
 )
 from groklab.studies.protocol.folder import Folder
@@ -53,9 +56,11 @@ EARLIER = ("clock-1", "clock-2", "clock-corpus", "clock-3")
 # Studies of other questions, whose plain runs are of the field's most usual configs.
 BORROWED = ("fourier-circuit", "weight-norm-transformer", "data-efficiency", "muon")
 ROUND_MINUTES, LAST_MINUTES, NEW_FAMILIES = 25, 8, 24
+OVERRUN = 1.4  # the runs that are least sure take this much longer than expected
 # Seconds that a run's whole budget may take, each with its weight.
 ALLOWANCES = {60: 2, 200: 4, 600: 3, 1200: 1}
 MIN_STEPS, MAX_STEPS = 2500, 100_000
+SCARCE_CLOCKS = 20
 NOISE = 0.05  # a run's variance, as a share of the kernel's
 COST_POWER = 0.6  # below 1, or no dear run would ever be chosen
 
@@ -68,6 +73,21 @@ def earlier_cases() -> Iterator[Case]:
 
 def _common(random: RandomState) -> Iterator[Settings]:
     return (common_shape(random) for _ in count())
+
+
+def _scarce(random: RandomState) -> Iterator[Settings]:
+    """Around the critical fraction, which runs with enough data cannot locate."""
+    for shape in _common(random):
+        least = least_common_fraction(shape["task.p"])
+        yield shape | {"task.train_fraction": between(random, 0.55 * least, 1.15 * least)}
+
+
+def _quick_rates(random: RandomState, max_steps: int) -> Settings:
+    """Only a run of many clocks shows that it would never generalise."""
+    while True:
+        rates = common_rates(random, max_steps)
+        if rates["train.steps"] * rate_of(rates) >= SCARCE_CLOCKS:
+            return rates
 
 
 def _varied(random: RandomState) -> Iterator[Settings]:
@@ -96,7 +116,8 @@ class Part(NamedTuple):
 
 
 PARTS = (
-    Part(_common, common_rates, offered=500, share=0.68),
+    Part(_common, common_rates, offered=400, share=0.42),
+    Part(_scarce, _quick_rates, offered=200, share=0.26),
     Part(_varied, budgeted_rates, offered=250, share=0.16),
     Part(_generated, budgeted_rates, offered=200, share=0.16),
 )
@@ -161,5 +182,5 @@ if __name__ == "__main__":
     deadline, earlier = time.monotonic() + 60 * float(sys.argv[1]), list(earlier_cases())
     while (left := deadline - time.monotonic()) > 60 * LAST_MINUTES:
         cases = [*earlier, *cases_of(Store(STORE).runs())]
-        chosen = list(next_round(cases, min(60 * ROUND_MINUTES, left)))
+        chosen = list(next_round(cases, min(60 * ROUND_MINUTES, left / OVERRUN)))
         run_configs(chosen, STORE, Hardware(jobs=1), False, True)

@@ -108,11 +108,15 @@ def random_shape(random: RandomState, family: Settings, sizes: Sequence[int]) ->
     return task | random_model(random) | WATCH
 
 
+def least_common_fraction(p: int) -> float:
+    return float(0.2 * (113 / p) ** 0.45)
+
+
 def common_shape(random: RandomState) -> Settings:
     """Where the field's runs crowd: a stock model, with little more data than it needs."""
     preset, own, _ = pick(random, COMMON_MODELS, [weight for *_, weight in COMMON_MODELS])
     p = pick(random, COMMON_SIZES)
-    fraction = between(random, 0.2 * (113 / p) ** 0.45, 0.55 * (113 / p) ** 0.3)
+    fraction = between(random, least_common_fraction(p), 0.55 * (113 / p) ** 0.3)
     task = usual_task(random) | {"task.p": p, "task.train_fraction": fraction}
     batches = {"train.batch_size": 512} if random.rand() < 0.12 else {}
     return task | without_task(preset) | own | batches | WATCH
@@ -130,13 +134,13 @@ def random_rates(random: RandomState) -> Settings:
     }
 
 
-def _rate(rates: Settings) -> float:
+def rate_of(rates: Settings) -> float:
     return float(rates["optimizer.lr"] * rates["optimizer.weight_decay"])
 
 
 def _with_budget(random: RandomState, rates: Settings, max_steps: int) -> Settings:
     """Of 30 to 100 clocks."""
-    steps = min(max_steps, pick(random, (30, 50, 100)) / max(_rate(rates), SLOWEST_RATE))
+    steps = min(max_steps, pick(random, (30, 50, 100)) / max(rate_of(rates), SLOWEST_RATE))
     return rates | {"train.steps": int(float(f"{steps:.2g}"))}
 
 
@@ -144,7 +148,7 @@ def budgeted_rates(random: RandomState, max_steps: int) -> Settings:
     """Rates that `max_steps` cuts to under 12 clocks are made rare."""
     while True:
         rates = _with_budget(random, random_rates(random), max_steps)
-        if rates["train.steps"] * _rate(rates) >= 12 or random.rand() < 0.35:
+        if rates["train.steps"] * rate_of(rates) >= 12 or random.rand() < 0.35:
             return rates
 
 
