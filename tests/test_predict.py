@@ -217,13 +217,13 @@ def test_the_loss_and_a_numeric_init_reach_the_default_predictor():
     assert len({groklab.predict("mlp", *own).t_gen for own in specs}) == len(specs)
 
 
-def test_a_baseline_if_ever_is_not_pulled_late_by_runs_that_never_generalise():
-    steps = [900, 1000, 1100, 10**6, 10**6, 10**6]
-    configs = [config_of({"seed": seed, "train.steps": 20_000}) for seed in range(6)]
+def test_the_best_constant_is_pulled_neither_late_by_failures_nor_early_by_quick_runs():
+    steps = [20, 50, 600, 1000, 1500, 1900, *[10**6] * 8]
+    configs = [config_of({"seed": seed, "train.steps": 20_000}) for seed in range(len(steps))]
     runs = list(map(run_generalising_at, configs, steps))
-    fair, pulled = (
-        groklab.predict(theory=groklab.fit_theory(name, runs)).t_gen
-        for name in ("constant-if-ever", "constant")
-    )
-    assert fair == pytest.approx(1000, rel=0.02)
-    assert pulled > 2000
+
+    def hits(name):
+        step = groklab.predict(theory=groklab.fit_theory(name, runs)).t_gen
+        return sum(0.5 < step / own < 2 for own in steps)
+
+    assert (hits("best-constant"), hits("best-clock"), hits("constant")) == (4, 4, 0)

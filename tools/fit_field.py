@@ -28,7 +28,7 @@ from groklab.theories.scoring.validation import measured_noise
 from tools.grow_corpus import STORE, earlier_cases
 from tools.ship_theories import ship
 
-THEORIES = (FIELD.name, "cycle3-law", "clock-if-ever", "constant-if-ever")
+THEORIES = (FIELD.name, "cycle3-law", "best-clock", "best-constant")
 FOLDS = 4
 
 

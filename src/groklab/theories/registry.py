@@ -11,6 +11,7 @@ from groklab.plugins.fingerprint import fingerprint
 from groklab.runs.trace import TRACE_KEYS
 from groklab.theories.candidates import (
     baselines,
+    best_baselines,
     cycle3,
     empirical,
     kramers,
@@ -30,7 +31,9 @@ BUILT_IN: dict[str, Theory] = {
 }
 THEORIES = dict(BUILT_IN)
 # These join a leaderboard or a freeze only by name. Fitting FIELD takes minutes and an extra.
-ON_REQUEST: dict[str, Theory] = {theory.name: theory for theory in (FIELD, *baselines.IF_EVER)}
+ON_REQUEST: dict[str, Theory] = {
+    theory.name: theory for theory in (FIELD, *best_baselines.THEORIES)
+}
 
 
 def all_theories() -> dict[str, Theory]:

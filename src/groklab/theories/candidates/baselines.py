@@ -1,6 +1,5 @@
 """What any theory must beat: a constant, and the clock alone."""
 
-from dataclasses import replace
 from math import log10
 
 from groklab.theories.inputs import Inputs
@@ -40,16 +39,4 @@ THEORIES = [
         terms=_free_exponents,
         constants={"log_A": 0, "lr": -1, "decay": -1},
     ),
-]
-
-# Runs that never generalise pull the fits above late, which makes them easy to beat.
-IF_EVER = [
-    replace(
-        theory,
-        name=f"{theory.name}-if-ever",
-        formula=f"{theory.formula}, or never",
-        source="A baseline, timed by the runs that generalised alone.",
-        chance=("log_A",),
-    )
-    for theory in THEORIES[:2]
 ]
