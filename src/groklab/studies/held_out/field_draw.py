@@ -59,21 +59,23 @@ def field_runs(
     """Half of the known runs lie where the field's crowd, and half range over all settings."""
     assert plan.field
     random, seconds = random_state(Stream.SETTINGS, *seed), plan.field.run_seconds
+    new_seconds = plan.field.new_run_seconds or seconds
 
-    def varied(family: Callable[[], Settings], sizes: Sequence[int]) -> Iterator[Settings]:
+    def varied(
+        family: Callable[[], Settings], sizes: Sequence[int], seconds: float
+    ) -> Iterator[Settings]:
         return _runs(random, lambda: random_shape(random, family(), sizes), budgeted_rates, seconds)
 
     half = plan.field.known_runs // 2
     known = list(islice(_runs(random, lambda: common_shape(random), common_rates, seconds), half))
-    known += islice(varied(lambda: usual_task(random), PRIMES), plan.field.known_runs - half)
+    usual = varied(lambda: usual_task(random), PRIMES, seconds)
+    known += islice(usual, plan.field.known_runs - half)
     tasks = [TaskConfig(name=name) for name in FAMILIES]
     tasks += [TaskConfig(rule=rule) for rule in fitted_families if rule not in FAMILIES]
     families = new_families(random_state(Stream.FAMILIES, *seed), KnownFamilies(tasks))
-    new = [
-        run
-        for _, rule, sizes in islice(families, plan.families)
-        for run in islice(varied({"task.rule": rule}.copy, sizes), plan.runs_per_family)
-    ]
+    new: list[Settings] = []
+    for _, rule, sizes in islice(families, plan.families):
+        new += islice(varied({"task.rule": rule}.copy, sizes, new_seconds), plan.runs_per_family)
     return {"all": known + new, "known": known, "new": new}
 
 

@@ -98,6 +98,7 @@ class FieldDraw(TomlTable):
 
     known_runs: int = Field(ge=1, le=5000)
     run_seconds: float = Field(ge=5, le=100_000)  # about what a budget may take on one core
+    new_run_seconds: float | None = Field(None, ge=5, le=100_000)  # new families' tasks are smaller
 
 
 class Draw(TomlTable):

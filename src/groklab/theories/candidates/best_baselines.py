@@ -6,7 +6,7 @@ A likelihood's constant is pulled late by runs that never generalise, and early 
 from collections.abc import Sequence
 from dataclasses import asdict
 from math import log10
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,8 +34,10 @@ class MostHits(Fit):
             for reading in usable(readings)
             if (t_gen := reading.case.run.t_gen) is not None
         ]
-        best = {"constants": {"log_A": _fullest_window(exact)}} if exact else {}
-        return cls(**asdict(fit_theory(theory, readings)) | best)
+        fit: dict[str, Any] = asdict(fit_theory(theory, readings))
+        if exact:
+            fit["constants"] = {"log_A": _fullest_window(exact)}
+        return cls(**fit)
 
 
 THEORIES = [
