@@ -1,3 +1,4 @@
+import json
 import math
 import subprocess
 import sys
@@ -10,28 +11,42 @@ from groklab.runs.store import writable
 from groklab.studies.locks.chain import commitments
 from groklab.studies.protocol.folder import Folder
 from groklab.theories.answering.predicting import predict_from_config, shipped_theory
-from groklab.theories.answering.shipped import shipped
+from groklab.theories.answering.shipped import FIELD_PATH, LAWS_PATH, shipped
 from groklab.theories.registry import BUILT_IN, ON_REQUEST
 from tests.helpers import ROOT, cli, config_of
 from tests.synthetic import run_generalising_at
 from tools.ship_theories import shipped_from
 
-STUDY = Folder(ROOT / "studies" / shipped()["study"])
+
+def study_of(path):
+    return Folder(ROOT / "studies" / shipped(path)["study"])
 
 
-def test_the_shipped_constants_and_scores_are_the_studys():
-    assert shipped() == shipped_from(STUDY)
-    assert {entry["theory"] for entry in shipped()["theories"]} == BUILT_IN.keys()
+@pytest.mark.parametrize(("path", "names"), [(LAWS_PATH, BUILT_IN), (FIELD_PATH, ["cycle4"])])
+def test_the_shipped_constants_and_scores_are_the_studys(path, names):
+    assert shipped(path) == shipped_from(study_of(path))
+    assert {entry["theory"] for entry in shipped(path)["theories"]} == set(names)
 
 
-def test_predict_repeats_the_frozen_predictions():
-    frozen = commitments(STUDY)
-    configs = sorted(STUDY.protocol.runs["drawn"].configs, key=lambda config: config.id)[::8]
-    for entry in (entry for entry in frozen["theories"] if entry["tier"] == "config"):
-        found = [
-            predict_from_config(shipped_theory(entry["theory"]), config).t_gen for config in configs
-        ]
-        assert found == pytest.approx(entry["predictions"][::8], abs=0.6), entry["theory"]
+@pytest.mark.parametrize("path", [LAWS_PATH, FIELD_PATH])
+def test_predict_repeats_the_frozen_predictions(path):
+    study = study_of(path)
+    frozen = {entry["theory"]: entry["predictions"] for entry in commitments(study)["theories"]}
+    configs = sorted(study.protocol.runs["drawn"].configs, key=lambda config: config.id)[::8]
+    for name in (e["theory"] for e in shipped(path)["theories"] if e["tier"] == "config"):
+        found = [predict_from_config(shipped_theory(name), config).t_gen for config in configs]
+        assert found == pytest.approx(frozen[name][::8], abs=0.6), name
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "words"),
+    [("task.name=moddiv", "known", "the usual tasks"), ("task.rule=a*a+b", "new", "new families")],
+)
+def test_a_prediction_quotes_the_score_of_runs_like_it(task, kind, words):
+    results = json.loads(study_of(FIELD_PATH).results_path.read_text())
+    own = next(s for s in results["scores_by_set"][kind] if s["theory"] == "cycle4")
+    assert groklab.predict("mlp", task).held_out["n"] == own["n_scored"]
+    assert f"unseen runs of {words} (study clock-4)" in cli("predict", "mlp", task).out
 
 
 def test_a_prediction_has_its_interval_budget_and_record():

@@ -52,7 +52,7 @@ from groklab.theories.learned.cure_model import CureModel, Spread, distances, ma
 from groklab.theories.learned.field import FIELD, FieldFit
 
 STORE = "studies/field-corpus/runs"
-EARLIER = ("clock-1", "clock-2", "clock-corpus", "clock-3")
+EARLIER = ("clock-1", "clock-2", "clock-corpus", "clock-3", "clock-4")
 # Studies of other questions, whose plain runs are of the field's most usual configs.
 BORROWED = ("fourier-circuit", "weight-norm-transformer", "data-efficiency", "muon")
 ROUND_MINUTES, LAST_MINUTES, NEW_FAMILIES = 25, 8, 24

@@ -1,23 +1,47 @@
 """Copies a study's frozen constants and held-out scores into the package, for `groklab predict`.
 
-Usage: python -m tools.ship_theories studies/clock-3
+Usage: python -m tools.ship_theories studies/clock-4
 """
 
 import json
 import sys
 from pathlib import Path
 
-from groklab.studies.documents import read_document
+from groklab.studies.documents import Document, read_document
+from groklab.studies.held_out.field_settings import USUAL_TASKS
 from groklab.studies.protocol.folder import Folder
 from groklab.theories.answering.shipped import FIELD_PATH, LAWS_PATH, Shipment
 
 UNUSED = ("predictions", "chances", "code_sha256")
 
 
+def _entries(freeze: Document, results: Document, study: str) -> list[Document]:
+    scores = {s["theory"]: s for s in results["scores"]}
+    return [
+        {key: value for key, value in entry.items() if key not in UNUSED}
+        | {"held_out": {"study": study, **scores[entry["theory"]]}}
+        for entry in freeze["theories"]
+    ]
+
+
+def _forecasting(freeze: Document, results: Document, study: str) -> Shipment:
+    """Its rivals were refitted, and are left out: the laws that ship must keep their answers."""
+    (entry,) = (e for e in _entries(freeze, results, study) if e["theory"] == freeze["theory"])
+    entry["known_families"] = list(USUAL_TASKS)
+    entry["held_out_by_set"] = {
+        name: {"study": study, "set": name, **scores[0]}
+        for name, scores in results["scores_by_set"].items()
+    }
+    return {
+        "theories": [entry],
+        "forecaster": freeze["forecaster"],
+        "forecast_scores": {k: {"study": study} | v for k, v in results["forecast_scores"].items()},
+    }
+
+
 def shipped_from(folder: Folder) -> Shipment:
     freeze = read_document(folder.lock_path("freeze"))
     study, results = folder.path.resolve().name, json.loads(folder.results_path.read_bytes())
-    scores = {s["theory"]: s for s in results["scores"]}
     tiers = {entry["theory"]: entry["tier"] for entry in freeze["theories"]}
     content = {
         "study": study,
@@ -26,20 +50,10 @@ def shipped_from(folder: Folder) -> Shipment:
             tiers[name]: name for name in (*freeze["forecast"].get("others", ()), freeze["theory"])
         },
         "domain": freeze["corpus"]["domain"],
-        "theories": [
-            {key: value for key, value in entry.items() if key not in UNUSED}
-            | {"held_out": {"study": study, **scores[entry["theory"]]}}
-            for entry in freeze["theories"]
-        ],
     }
-    if "forecaster" not in freeze:
-        return content
-    return content | {
-        # Its rivals were refitted, and the laws that ship must keep their answers.
-        "theories": [e for e in content["theories"] if e["theory"] == freeze["theory"]],
-        "forecaster": freeze["forecaster"],
-        "forecast_scores": {k: {"study": study} | v for k, v in results["forecast_scores"].items()},
-    }
+    if "forecaster" in freeze:
+        return content | _forecasting(freeze, results, study)
+    return content | {"theories": _entries(freeze, results, study)}
 
 
 def ship(content: Shipment) -> None:

@@ -6,6 +6,7 @@ from groklab.theories.answering.predicting import Prediction
 
 UNLIKELY = 0.2
 SLIGHT = 1.1  # a driver that moves t_gen by less is not printed
+SETS = {None: "runs", "known": "runs of the usual tasks", "new": "runs of new families"}
 
 
 def _factor_text(factor: float) -> str:
@@ -52,9 +53,7 @@ def _grounds(prediction: Prediction) -> Iterator[str]:
 def _record(prediction: Prediction) -> str:
     if not ((scored := prediction.held_out) and scored["n"]):
         return "It has no held-out score."
-    where = (
-        f"On unseen runs (study {scored['study']})" if scored["study"] else "In cross-validation"
-    )
+    where = f"On unseen {SETS[scored.get('set')]} (study {scored['study']})"
     what = "generalised runs" if prediction.at is None else "cuts of generalised runs"
     return (
         f"{where}, it put {scored['share']:.0%} of {scored['n']:,} {what} within a factor of two."

@@ -88,7 +88,7 @@ def answer(fitted: FittedTheory, inputs: Inputs, config: Config) -> Prediction:
         prediction_of(theory.name, outlook, config.train.steps),
         drivers=_drivers(theory, fit, terms),
         warnings=[*outlook.warnings, *warnings],
-        held_out=_held_out(fitted),
+        held_out=_held_out(_scores_like(fitted.summary, inputs.family)),
     )
 
 
@@ -120,7 +120,8 @@ def observed(name: str, t_gen: int, steps: int) -> Prediction:
 
 
 def refusal_by(fitted: FittedTheory, reason: str) -> Prediction:
-    return Prediction(theory=fitted.theory.name, refused=reason, held_out=_held_out(fitted))
+    held_out = _held_out(fitted.summary.get("held_out"))
+    return Prediction(theory=fitted.theory.name, refused=reason, held_out=held_out)
 
 
 def _family_warnings(fitted: FittedTheory, inputs: Inputs) -> list[str]:
@@ -141,10 +142,16 @@ def _family_warnings(fitted: FittedTheory, inputs: Inputs) -> list[str]:
     return [f"On its fitted runs of {inputs.family}, this theory is {factor:.1f} times too {side}."]
 
 
-def _held_out(fitted: FittedTheory) -> dict[str, Any] | None:
-    scored = fitted.summary.get("held_out")
+def _scores_like(summary: dict[str, Any], family: str) -> dict[str, Any] | None:
+    """A study of two sets scores far better on the usual tasks, so their mean would mislead."""
+    if sets := summary.get("held_out_by_set"):
+        return dict(sets["known" if family in summary["known_families"] else "new"])
+    return summary.get("held_out")
+
+
+def _held_out(scored: dict[str, Any] | None) -> dict[str, Any] | None:
     return scored and {
-        "study": scored["study"],
+        **{key: scored[key] for key in ("study", "set") if key in scored},
         "n": scored["n_scored"],
         "tolerance": MAIN_TOLERANCE,
         "share": main_rung(scored)["generalised"],

@@ -1,4 +1,4 @@
-"""The fits and scores that come with groklab. Scripts in tools/ write them."""
+"""The fits and scores that come with groklab. tools/ship_theories.py writes them."""
 
 import json
 from functools import cache
@@ -14,5 +14,5 @@ NEWEST_FIRST = (FIELD_PATH, LAWS_PATH)
 
 @cache
 def shipped(path: Path = LAWS_PATH) -> Shipment:
-    """By default the laws, as clock-3 froze them. FIELD_PATH also has the forecaster."""
+    """By default the laws, as clock-3 froze them. FIELD_PATH has what clock-4 froze."""
     return json.loads(path.read_bytes())  # type: ignore[no-any-return]
