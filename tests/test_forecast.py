@@ -128,11 +128,33 @@ def test_a_run_unlike_the_corpus_is_warned_of(run):
 
     assert not warnings(run)
     assert "this one uses sgd" in warnings(run.trace, "optimizer.name=sgd")
+    assert "this one uses cifar10" in warnings(run.trace, "task.name=cifar10")
+    assert "not allow for intervention.norm" in warnings(run.trace, "intervention.norm=50")
+    assert "Give both" in warnings(run.trace, "optimizer.lr=0.001")
     assert "outside the corpus" in warnings(run, "model.layers=6")
     assert "over 100,000 steps" in warnings(run.trace.assign(step=run.trace.step * 400), at=2e5)
 
 
+def test_a_log_that_goes_on_after_diverging_is_refused_from_there(run):
+    trace = run.trace
+    lost = int(trace.step[trace.step > 600].min())
+    trace.loc[trace.step >= lost, ["train_loss", "test_loss"]] = np.nan
+    trace.loc[trace.step >= lost, ["train_acc", "test_acc"]] = 0.01
+    assert groklab.forecast(trace, at=lost - 1).t_gen
+    for at in (lost, 1500, None):
+        assert groklab.forecast(trace, at=at).refused == f"The run diverged by step {lost}."
+
+
+def test_one_lucky_evaluation_is_not_passed_off_as_success():
+    log = pd.DataFrame({"step": [0, 100, 200, 300], "test_acc": [0.01, 0.96, 0.97, 0.06]})
+    log.to_csv("log.csv", index=False)
+    assert "at 300, test_acc is 0.06" in cli("forecast", "log.csv").out
+    assert not groklab.forecast(log, at=250).warnings
+
+
 def test_what_cannot_be_forecast_is_said(run):
+    stale = run.trace.assign(test_acc=run.trace.test_acc.where(run.trace.step <= 100))
+    assert f"Add --at {stale.dropna().step.max():.0f}." in groklab.forecast(stale).refused
     assert "two steps" in groklab.forecast(run.trace[run.trace.step >= 100], at=5).refused
     assert "threshold" in groklab.forecast(run, "train.gen_threshold=0.8", at=500).warnings[-1]
     assert "passed that" in groklab.forecast(run, "train.gen_loss=1e-30").refused
@@ -144,6 +166,7 @@ def test_what_cannot_be_forecast_is_said(run):
     both = pd.concat([run.trace.assign(seed=seed) for seed in (0, 1)])
     for source, arguments, message in [
         (both, {}, "holds 2 runs"),
+        (run.trace[["step", "train_loss", "test_loss"]], {}, "needs a test accuracy"),
         (run, {"steps_per_epoch": 2}, "stored already"),
         (run, {"at": 0}, "from 1"),
         (run, {"at": "500"}, "from 1"),

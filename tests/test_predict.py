@@ -210,11 +210,38 @@ def test_a_dry_run_trains_nothing_and_warns_of_short_budgets():
     short, ample = plan["cells"]
     assert "too short" in short["warning"]
     assert (short["steps"], ample["warning"]) == (100, None)
-    assert ample["steps"] == pytest.approx(1.35 * groklab.predict("transformer").t_gen + 10, abs=1)
+    found = groklab.predict("transformer")
+    if_never = (1 - found.probability_ever) * 900_000
+    if_it_does = found.probability_ever * (1.35 * found.t_gen + 10)
+    assert ample["steps"] == pytest.approx(if_it_does + if_never, abs=2)
     assert plan["steps"] == 3 * (100 + ample["steps"])
     assert plan["seconds"] > 0
     writable("runs").save(run_generalising_at(config_of("transformer", "train.steps=100"), 50))
     assert groklab.plan(*specs)["to_train"] == 5
+
+
+def test_a_hopeless_run_is_given_no_budget_and_is_costed_at_all_of_its_own():
+    specs = "mlp", "task.train_fraction=0.1", "train.steps=900000"
+    text = cli("predict", *specs).out
+    assert "unlikely to generalise with any budget" in text
+    assert "Budget" not in text
+    assert groklab.plan(*specs)["steps"] > 850_000
+    table = cli("sweep", *specs, "--dry-run").out
+    assert "probably never" in table
+    assert "*" in table
+    assert "*" not in cli("sweep", "mlp", "--dry-run").out
+
+
+def test_a_short_budget_is_told_from_a_hopeless_run():
+    found = groklab.predict("nanda", "train.steps=2000")
+    assert found.probability < 0.2 < 0.9 < found.probability_ever
+    assert "and with any budget: 9" in cli("predict", "nanda", "train.steps=2000").out
+    assert "any budget" not in cli("predict", "nanda").out
+
+
+def test_a_key_may_be_guessed_from_its_initials():
+    assert "Did you mean optimizer.weight_decay?" in cli("predict", "optimizer.wd=1").err
+    assert "Did you mean train.batch_size?" in cli("predict", "bs=64").err
 
 
 def test_the_theories_commands():

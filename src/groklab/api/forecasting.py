@@ -14,6 +14,7 @@ from groklab.config.keys import Settings
 from groklab.errors import InputError
 from groklab.grids.imported import ImportedConfig, read_imported_settings
 from groklab.runs.run import IMPORTED, Run, columns_of
+from groklab.runs.trace import logged
 from groklab.theories.answering.forecasting import NAME, forecast_of
 from groklab.theories.answering.predicting import Prediction
 
@@ -47,9 +48,16 @@ def forecast(
     if run.status == "crashed":
         raise InputError("This run crashed, so it has no curve.")
     at = _cut(run, at)
-    if run.status == "diverged" and run.t_gen is None and at >= run.steps:
-        return Prediction(theory=NAME, refused=f"The run diverged by step {run.steps:,}.", at=at)
+    if run.status == "diverged" and run.t_gen is None and at >= (lost := _divergence(run)):
+        return Prediction(theory=NAME, refused=f"The run diverged by step {lost:,}.", at=at)
     return forecast_of(columns_of(run), settings, at, in_steps=run.time_unit == "step")
+
+
+def _divergence(run: Run) -> int:
+    """Other people's loops go on logging once the loss is NaN."""
+    trace = columns_of(run)
+    last_sound = max(logged(trace, "train_loss")[0], default=0)
+    return int(next((step for step in trace["step"] if step > last_sound), run.steps))
 
 
 def _with_specs(run: Run, specs: tuple[Spec, ...]) -> Settings:
@@ -64,6 +72,11 @@ class _WithStated(Attachment):
     """Also keeps the settings that only the log states."""
 
     def configs(self, found: list[LoggedRun], notes: list[str]) -> list[ImportedConfig]:
+        if not all("test_acc" in run.curves for run in found):
+            raise InputError(
+                "A forecast needs a test accuracy, and this log has only losses. If it has one, "
+                "name it with --test-acc COLUMN."
+            )
         pairs = zip(found, super().configs(found, notes), strict=True)
         return [ImportedConfig(run.stated | config.settings) for run, config in pairs]
 

@@ -6,12 +6,13 @@ from groklab.theories.answering.predicting import Prediction
 
 UNLIKELY = 0.2
 SLIGHT = 1.1  # a driver that moves t_gen by less is not printed
+SLIGHT_GAIN = 0.1  # nor is a chance that a longer budget would raise by less
 SETS = {None: "runs", "known": "runs of the usual tasks", "new": "runs of new families"}
 
 
 def _factor_text(factor: float) -> str:
     size = max(factor, 1 / factor)
-    return f"{size:{'5.1f' if size < 1000 else '.0e'}}× {'later ' if factor > 1 else 'sooner'}"
+    return f"{size:{'5.1f' if size < 1000 else '5,.0f'}}× {'later ' if factor > 1 else 'sooner'}"
 
 
 def chance_text(probability: float) -> str:
@@ -23,23 +24,23 @@ def _unit(prediction: Prediction) -> str:
 
 
 def _answer(prediction: Prediction) -> Iterator[str]:
-    chance, unit = prediction.probability, _unit(prediction)
+    chance, ever, unit = prediction.probability, prediction.probability_ever, _unit(prediction)
     within = f"within {prediction.steps:,} {unit}"
+    is_hopeless = ever is not None and ever < UNLIKELY
     if chance is not None and chance < UNLIKELY:
-        yield f"This run is unlikely to generalise {within}."
+        yield f"This run is unlikely to generalise {'with any budget' if is_hopeless else within}."
     yield f"t_gen ≈ {prediction.t_gen:,} {unit}" + ", if it generalises" * (chance is not None)
     if prediction.interval:
         yield "80% interval: {:,} to {:,}".format(*prediction.interval)
-        budget = (
-            f"train.steps={prediction.budget}"
-            if unit == "steps"
-            else f"{prediction.budget:,} {unit}"
+    if (budget := prediction.budget) and not is_hopeless:
+        yield "Budget worth setting: " + (
+            f"train.steps={budget}" if unit == "steps" else f"{budget:,} {unit}"
         )
-        yield f"Budget worth setting: {budget}"
-    if chance is not None:
-        yield f"Chance of generalising {within}: {chance_text(chance)}"
+    if chance is not None and ever is not None:
+        later = f", and with any budget: {chance_text(ever)}" * (ever - chance >= SLIGHT_GAIN)
+        yield f"Chance of generalising {within}: {chance_text(chance)}{later}"
     if prediction.critical_fraction:
-        yield f"Critical training fraction, for any budget: {prediction.critical_fraction:.2f}"
+        yield f"Critical training fraction: {prediction.critical_fraction:.2f}"
 
 
 def _grounds(prediction: Prediction) -> Iterator[str]:
@@ -60,13 +61,17 @@ def _record(prediction: Prediction) -> str:
     )
 
 
-def prediction_text(prediction: Prediction) -> str:
+def _lines(prediction: Prediction) -> Iterator[str]:
     if prediction.refused:
-        return f"No prediction from {prediction.theory}. {prediction.refused}"
-    if prediction.observed and prediction.at is not None:
-        return f"t_gen = {prediction.t_gen:,}. The curve has generalised already."
-    if prediction.observed:
-        return f"t_gen = {prediction.t_gen:,} steps. The probe itself generalised."
-    lines = [*_answer(prediction), *_grounds(prediction)]
-    lines.append(f"Theory: {prediction.theory}. {_record(prediction)}")
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in prediction.warnings)])
+        yield f"No prediction from {prediction.theory}. {prediction.refused}"
+    elif prediction.observed and prediction.at is not None:
+        yield f"t_gen = {prediction.t_gen:,}. The curve has generalised already."
+    elif prediction.observed:
+        yield f"t_gen = {prediction.t_gen:,} steps. The probe itself generalised."
+    else:
+        yield from (*_answer(prediction), *_grounds(prediction))
+        yield f"Theory: {prediction.theory}. {_record(prediction)}"
+
+
+def prediction_text(prediction: Prediction) -> str:
+    return "\n".join([*_lines(prediction), *(f"Warning: {w}" for w in prediction.warnings)])

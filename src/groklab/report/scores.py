@@ -19,6 +19,10 @@ def share_text(value: float | None, interval: Sequence[float] | None = None) -> 
     return f"{value:.3f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
 
 
+def _is_doubtful(cell: Record) -> bool:
+    return bool(cell["prediction"]["warnings"])
+
+
 def plan_table(plan: Record) -> TextTable:
     cells = plan["cells"]
     keys = dict.fromkeys(key for cell in cells for key in cell["settings"])
@@ -27,7 +31,7 @@ def plan_table(plan: Record) -> TextTable:
         [
             *(text_of(cell["settings"].get(key)) for key in varying),
             str(cell["to_train"]),
-            quantity_text("t_gen", cell["prediction"]["t_gen"]),
+            quantity_text("t_gen", cell["prediction"]["t_gen"]) + "*" * _is_doubtful(cell),
             f"{cell['steps']:,}",
             f"{cell['seconds']:,.1f}",
             cell["warning"] or ("no prediction" if cell["prediction"]["refused"] else "ok"),
@@ -39,6 +43,8 @@ def plan_table(plan: Record) -> TextTable:
         f"and {timedelta(seconds=round(plan['seconds']))} on {plan['workers']} core(s). "
         "Expect this to be off by a factor of a few."
     )
+    if any(map(_is_doubtful, cells)):
+        note += " A * marks a step that `groklab predict` gives with a warning."
     header = [*map(short_key, varying), "to train", "t_gen", "steps", "seconds", "budget"]
     return TextTable(header, rows, note)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from groklab.config.keys import SEED_KEYS
-from groklab.config.schema import Config
+from groklab.config.schema import Config, TrainConfig
 from groklab.engine.schedule import last_step
 from groklab.errors import InputError
 from groklab.runs.store import WritableStore
@@ -23,10 +23,18 @@ MIN_SECONDS = 0.01
 
 
 def _budget_warning(budget: int, prediction: Prediction) -> str | None:
+    if prediction.probability_ever is not None and prediction.probability_ever < 0.5:
+        return "It will probably never generalise."
     if not (prediction.t_gen and prediction.interval) or budget >= prediction.interval[1]:
         return None
     how = "is probably" if budget < prediction.t_gen else "may be"
     return f"train.steps={budget} {how} too short. {prediction.budget} is safer."
+
+
+def _expected_steps(train: TrainConfig, prediction: Prediction) -> int:
+    """A run that never generalises uses its whole budget."""
+    ever = 1 if prediction.probability_ever is None else prediction.probability_ever
+    return round(ever * last_step(prediction.t_gen, train) + (1 - ever) * train.steps)
 
 
 def _cell_plan(config: Config, theory: FittedTheory) -> dict[str, Any]:
@@ -34,7 +42,7 @@ def _cell_plan(config: Config, theory: FittedTheory) -> dict[str, Any]:
         prediction = predict_from_config(theory, config)
     except InputError as error:  # too large to describe, which is no bar to training it
         prediction = Prediction(theory=theory.theory.name, refused=str(error))
-    steps = last_step(prediction.t_gen, config.train)
+    steps = _expected_steps(config.train, prediction)
     return {
         "prediction": prediction.to_dict(),
         "steps": steps,

@@ -41,6 +41,7 @@ class Prediction:
     critical_fraction: float | None = None  # below it, the run more likely never generalises
     at: int | None = None  # the last step that a forecast saw
     used: list[str] = field(default_factory=list)  # what that forecast read
+    probability_ever: float | None = None  # of generalising within any budget
 
     def to_dict(self) -> dict[str, Any]:
         """The prediction as `--json` prints it."""
@@ -102,6 +103,7 @@ def prediction_of(name: str, outlook: Outlook, steps: int, earliest: int = 1) ->
         budget=_round_up(stop_after(interval[1])) if interval else None,
         steps=steps,
         probability=round(outlook.chance(steps), 3) if outlook.chance else None,
+        probability_ever=round(outlook.chance(MAX_STEPS), 3) if outlook.chance else None,
         critical_fraction=outlook.critical_fraction,
         warnings=list(outlook.warnings),
     )
@@ -115,6 +117,7 @@ def observed(name: str, t_gen: int, steps: int) -> Prediction:
         budget=_round_up(stop_after(t_gen)),
         steps=steps,
         probability=float(t_gen <= steps),
+        probability_ever=1.0,
         observed=True,
     )
 

@@ -56,7 +56,7 @@ def departures(inputs: Inputs, domain: Domain) -> Iterator[str]:
     for key, value in _features(inputs).items():
         seen = domain["models"][kind].get(key, [])
         if key in OPTIONS and not seen:
-            yield f"{key} is set, and no fitted {kind} run had it."
+            yield f"The answer does not allow for {key}: no fitted {kind} run had it."
         numbers = list(filter(_is_number, seen))
         inside = _is_number(value) and numbers and min(numbers) <= value <= max(numbers)
         if seen and not inside and value not in seen:
