@@ -12,7 +12,7 @@ from groklab.config.schema import TaskConfig
 from groklab.runs.store import writable
 from groklab.studies.documents import hashed, read_document, write_document
 from groklab.studies.evidence.running import registering_locks
-from groklab.studies.held_out import freezing
+from groklab.studies.held_out import targets
 from groklab.studies.locks import chain as locks
 from groklab.studies.protocol.folder import Folder
 from groklab.tasks.relabelling import KnownFamilies
@@ -93,7 +93,7 @@ HASTY = groklab.Theory(
 def few_theories(monkeypatch):
     monkeypatch.setitem(registry.THEORIES, "hasty", HASTY)
     rivals = {name: registry.THEORIES[name] for name in ("constant", "clock", "hasty")}
-    monkeypatch.setattr(freezing, "THEORIES", rivals)
+    monkeypatch.setattr(targets, "THEORIES", rivals)
     # test_generator.py covers the real one, which takes seconds.
     monkeypatch.setattr(locks, "generator_fingerprint", lambda: "the same")
 

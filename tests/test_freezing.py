@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from groklab.runs.store import writable
-from groklab.studies.held_out import freezing
+from groklab.studies.held_out import targets
 from groklab.theories.registry import BUILT_IN
 from tests.helpers import cli, config_of
 from tests.synthetic import fill, run_generalising_at, trace_generalising_at, write_study
@@ -43,7 +43,7 @@ HELD_OUT = ("transformer", "task.name=modmul", "optimizer.weight_decay=4", "seed
 @pytest.fixture(autouse=True)
 def few_rivals(monkeypatch):
     rivals = {name: BUILT_IN[name] for name in ("constant", "clock", "mem-plus-clock")}
-    monkeypatch.setattr(freezing, "THEORIES", rivals)
+    monkeypatch.setattr(targets, "THEORIES", rivals)
 
 
 def clockwork(config):
