@@ -142,7 +142,7 @@ def test_the_longest_predicted_runs_start_first(monkeypatch):
     on_each_slice(monkeypatch, note)
     monkeypatch.setattr(slices.Sweep, "_handle", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
-        groklab.sweep("mlp", "optimizer.weight_decay=3,0.3,2,1", jobs=2)
+        groklab.sweep("mlp", "optimizer.weight_decay=3,0.3,2,1", "train.steps=6000", jobs=2)
     assert decays == [0.3, 1]
 
 
